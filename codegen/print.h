@@ -1,0 +1,58 @@
+/* Prints expressions as statements, in the part of C that CUDA shares. The statements use
+ * codegen/kernels/scalar.h, and these names, which the emitter must have in scope:
+ *
+ *   p0, p1, ...                the arguments, as pointers to print_storage_type
+ *   batch, head, row, chunk    those of the variables that occur, of type int or int64_t
+ *   acc                        the chunk's accumulators, in a product's epilogue
+ *   stage0, stage1, ...        the stages made so far
+ *   fault                      the fault word, if the kernel can fault
+ *
+ * Whatever does not depend on the lane is computed first; the rest goes in loops over `lane`. */
+#ifndef INGOT_CODEGEN_PRINT_H
+#define INGOT_CODEGEN_PRINT_H
+
+#include "target/kernel.h"
+
+typedef struct {
+    Writer *writer;
+    const Kernel *kernel;
+    int lanes;
+    bool vector_access; /* move whole chunks with load_chunk and store_chunk where they are adjacent
+                         */
+
+    List(struct Named) known; /* what the open scopes have computed */
+    int names;
+} Printer;
+
+const char *print_type(DType t);         /* of a value: "float", "int64_t" */
+const char *print_storage_type(DType t); /* of an element in memory: "f16", "float" */
+const char *print_constant(Arena *a, DType t, Scalar value);
+const char *print_combine(Arena *a, Fn combine, DType t, const char *left, const char *right);
+
+/* Computes a value or index that does not depend on the lane, and returns its text. */
+const char *print_uniform(Printer *p, const Expr *x);
+
+/* array[lane] = x, for every lane. */
+void print_into(Printer *p, const char *array, const Expr *x);
+
+/* array[lane] = combine(array[lane], x), for every lane. */
+void print_accumulate(Printer *p, const char *array, Fn combine, const Expr *x);
+
+/* Makes the body's stores that are `per_row`, or those that are not. */
+void print_stores(Printer *p, const Body *body, bool per_row);
+
+/* Tells the printer that `x` is already held in `text`: an array over the lanes if `x` depends on
+ * the lane, and in memory's type if `x` is a load. */
+void print_assume(Printer *p, const Expr *x, const char *text);
+
+/* Computes `x` into such a place. A load that depends on the lane must be adjacent. */
+void print_fetch(Printer *p, const Expr *x, const char *text);
+
+/* Whether `index` runs over adjacent elements, aligned, as the lane does. */
+bool print_is_adjacent(const Printer *p, const Expr *index);
+
+/* What was computed since a mark is forgotten at its release, as when a C block ends. */
+int print_mark(const Printer *p);
+void print_release(Printer *p, int mark);
+
+#endif

@@ -1,0 +1,19 @@
+/* Files built into the compiler: the standard library, kernel templates and the runtime.
+ * The Makefile generates the table. */
+#ifndef INGOT_BASE_EMBEDDED_H
+#define INGOT_BASE_EMBEDDED_H
+
+#include <stddef.h>
+
+typedef struct {
+    const char *path; /* from the repository's root, as in "lang/std/nn.ingot" */
+    const char *text; /* terminated */
+    size_t bytes;
+} Embedded;
+
+/* Sorted by path, and ended by an entry whose path is NULL. */
+extern const Embedded embedded_files[];
+
+const Embedded *embedded_find(const char *path); /* NULL when there is none */
+
+#endif

@@ -1,0 +1,136 @@
+#include "base/writer.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+const char *writer_text(const Writer *w)
+{
+    return w->text ? w->text : "";
+}
+
+/* Lengthens the text by `count` bytes and returns their place. The terminator is already there. */
+static char *extend(Writer *w, size_t count)
+{
+    if (w->length + count >= w->capacity) {
+        const char *old = writer_text(w);
+
+        w->capacity = 2 * (w->length + count) + 32;
+        w->text = memcpy(arena_alloc(w->arena, w->capacity, 1), old, w->length);
+    }
+    w->length += count;
+    return w->text + w->length - count;
+}
+
+void emit_bytes(Writer *w, const void *bytes, size_t count)
+{
+    if (count)
+        memcpy(extend(w, count), bytes, count);
+}
+
+PRINTF_LIKE(2, 0) static void emit_formatted(Writer *w, const char *format, va_list args)
+{
+    va_list again;
+
+    if (!w->length || w->text[w->length - 1] == '\n')
+        memset(extend(w, 4 * (size_t)w->depth), ' ', 4 * (size_t)w->depth);
+    va_copy(again, args);
+    const size_t count = (size_t)vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    vsnprintf(extend(w, count), count + 1, format, args);
+}
+
+void emit(Writer *w, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    emit_formatted(w, format, args);
+    va_end(args);
+}
+
+void emit_line(Writer *w, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    emit_formatted(w, format, args);
+    va_end(args);
+    emit_blank(w);
+}
+
+void emit_blank(Writer *w)
+{
+    emit_bytes(w, "\n", 1);
+}
+
+void emit_open(Writer *w, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    emit_formatted(w, format, args);
+    va_end(args);
+    emit_line(w, " {");
+    w->depth++;
+}
+
+void emit_close(Writer *w, const char *suffix)
+{
+    w->depth--;
+    emit_line(w, "}%s", suffix);
+}
+
+const char *text_as_literal(Arena *a, const char *text)
+{
+    Writer w = {.arena = a};
+
+    emit(&w, "\"");
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (strchr("\"\\?", *c)) /* a question mark could start a trigraph */
+            emit(&w, "\\%c", *c);
+        else if (*c < ' ' || *c > '~')
+            emit(&w, "\\%03o", *c);
+        else
+            emit(&w, "%c", *c);
+    }
+    emit(&w, "\"");
+    return w.text;
+}
+
+const char *text_as_comment(Arena *a, const char *text)
+{
+    char *safe = arena_text(a, text, strlen(text));
+
+    for (char *c = safe; *c; c++) {
+        const bool delimiter = (c[0] == '*' && c[1] == '/') || (c[0] == '/' && c[1] == '*');
+
+        if (*c < ' ' || *c > '~' || *c == '\\' || *c == '?' || delimiter)
+            *c = '_';
+    }
+    return safe;
+}
+
+const char *text_as_identifier(Arena *a, const char *text)
+{
+    char *name = arena_format(a, "%s%s", isalpha((unsigned char)*text) ? "" : "v", text);
+
+    for (char *c = name; *c; c++)
+        if (!isalnum((unsigned char)*c))
+            *c = '_';
+    return name;
+}
+
+const char *bytes_text(Arena *a, int64_t bytes)
+{
+    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
+    double value = (double)bytes / 1024;
+    int unit = 0;
+
+    if (bytes < 1024)
+        return arena_format(a, "%" PRId64 " B", bytes);
+    for (; value >= 1024 && unit < COUNT(units) - 1; unit++)
+        value /= 1024;
+    return arena_format(a, "%.2f %s", value, units[unit]);
+}

@@ -1,0 +1,265 @@
+/* The graph IR. One graph holds a whole model: every entry, and the weights they share.
+ *
+ * Nodes are immutable and interned, so equal computations are one pointer. A node is *static* when
+ * it depends on no input or state; a static node that a kernel reads becomes a prepared weight,
+ * and the nodes behind it are its recipe. Every other node belongs to exactly one entry. */
+#ifndef INGOT_GRAPH_GRAPH_H
+#define INGOT_GRAPH_GRAPH_H
+
+#include "base/shape.h"
+#include "base/table.h"
+#include "base/writer.h"
+#include "graph/fn.h"
+
+/* Operands are given in order; those in brackets may be NULL. */
+typedef enum {
+    /* Leaves. */
+    OP_INPUT,    /* input `port.index` of entry `port.entry` */
+    OP_STATE,    /* state `port.index` as entry `port.entry` finds it */
+    OP_WEIGHT,   /* checkpoint tensor `weight`, converted to the node's type */
+    OP_CONSTANT, /* `data`, in the node's type */
+    OP_FILL,     /* `value` everywhere */
+    OP_IOTA,     /* each element's coordinate along `axis` */
+
+    OP_MAP,    /* `fn` of operands that have the node's shape */
+    OP_REDUCE, /* x: `fold.axis` combined to size 1 */
+
+    /* Views of x. */
+    OP_RESHAPE,
+    OP_TRANSPOSE, /* axis i is x's axis `order[i]` */
+    OP_SLICE, /* coordinate c of `slice.axis` is x's start + c * step; the step may be negative */
+    OP_BROADCAST, /* same rank; axes of size 1 repeat */
+    OP_PAD,       /* `pad.before` copies of `pad.value` lead `pad.axis`, and others fill its end */
+    OP_CONCAT,    /* any number of operands, along `axis` */
+
+    /* x, then k integer indices of one shape I, which address x's first k axes. The result has
+     * shape I + x.shape[k:]. An index out of range is clamped, and is a fault if `gather.checked`.
+     */
+    OP_GATHER,
+    /* x, updates, [mask: bool, I], then k indices as for a gather; updates have that gather's
+     * shape. Gives x with the unmasked updates applied in row-major order: replacing, or combined
+     * by `scatter.combine`. An unmasked index out of range is a fault, and its update is dropped.
+     * `scatter.unique` promises that no two updates meet. */
+    OP_SCATTER,
+    OP_SCAN, /* x: the inclusive running `fold.combine` along the last axis */
+    /* x: i32 positions of the first shape[-1] elements along the last axis in sorted order.
+     * Stable in both directions; NaN sorts as the greatest value. */
+    OP_SORT,
+
+    /* a [batch, m, k], b [batch, n, k] -> [batch, m, n]. */
+    OP_CONTRACT,
+    /* x [rows, k], w [experts, n, k], expert: integer [rows] -> [rows, n]. Checked like a gather.
+     */
+    OP_ROUTED,
+    /* x [batch, spatial..., c], w [o, taps..., c / groups] -> [batch, spatial..., o]. */
+    OP_CONV,
+    /* x [batch, spatial..., c]: `window.combine` over each window, leaving out the padding. */
+    OP_WINDOW,
+    /* Operands by AttentionOperand -> [batch, queries, heads, value size]. A query that sees no key
+     * gives zeros. */
+    OP_ATTENTION,
+
+    /* Weight quantization along the last axis, in groups of `quant.group` (the last may be short):
+     * w = (code - zero) * scale, with unsigned codes of `quant.bits` bits and a default zero of
+     * 2^(bits-1). Scales are f32 and zeros f32, both [..., groups]; codes are u8, one an element.
+     */
+    OP_SCALES,     /* w: its scales, symmetric unless `quant.affine` */
+    OP_ZEROS,      /* w, scales: whole-numbered zero points for the affine form */
+    OP_CODES,      /* w, scales, [zeros] */
+    OP_DEQUANTIZE, /* codes, scales, [zeros] */
+    /* codes [..., k] -> u32 [..., k * bits / 32], k a multiple of 32 / bits. In a word, codes 2i
+     * and 2i + 1 start at bits i * bits and 16 + i * bits, so one shift and mask yields a pair. */
+    OP_PACK,
+
+    /* Roots: what an entry does. */
+    OP_OUTPUT,  /* x becomes output `port.index` */
+    OP_WRITE,   /* x becomes state `port.index`, once every read of the old value is done */
+    OP_REQUIRE, /* bool []: false is a fault, reported as `port.message` */
+    OP_COUNT
+} Op;
+
+typedef enum {
+    ATTENTION_Q,    /* [batch, queries, heads, size] */
+    ATTENTION_K,    /* [batch, keys, kv heads, size]; head h reads kv head h / (heads / kv heads) */
+    ATTENTION_V,    /* [batch, keys, kv heads, value size] */
+    ATTENTION_MASK, /* [bool [batch, heads, queries, keys]]: false hides a key */
+    ATTENTION_BIAS, /* [float, likewise]: added to the scaled scores; -inf hides a key */
+    ATTENTION_LENGTH, /* [integer [batch]]: keys from here on are hidden and never read */
+    ATTENTION_OFFSET, /* [integer [batch]]: makes it causal; query i sees keys up to offset + i */
+    ATTENTION_OPERANDS
+} AttentionOperand;
+
+enum { SCATTER_X, SCATTER_UPDATES, SCATTER_MASK, SCATTER_INDICES };
+enum { MAX_SPATIAL = MAX_RANK - 2 };
+
+/* Output position p and tap t meet input position p * stride + t * dilation - before.
+ * Convolutions take `taps` from their weights. */
+typedef struct {
+    int64_t taps, stride, dilation, before, after;
+} WindowAxis;
+
+/* What an operator needs beside its operands. Interning compares the bytes, so the builders clear
+ * it first. */
+typedef union {
+    struct {
+        int entry, index;
+        const char *message;
+    } port;
+    const struct Weight *weight;
+    const void *data;
+    Scalar value;
+    int axis;
+    Fn fn;
+    struct {
+        int axis;
+        Fn combine;
+    } fold;
+    int order[MAX_RANK];
+    struct {
+        int axis;
+        int64_t start, step;
+    } slice;
+    struct {
+        int axis;
+        int64_t before;
+        Scalar value;
+    } pad;
+    struct {
+        bool checked;
+    } gather;
+    struct {
+        bool replaces, unique;
+        Fn combine;
+    } scatter;
+    bool descending;
+    struct {
+        const WindowAxis *axes; /* interned; one for each spatial axis */
+        int64_t groups;
+        Fn combine;
+    } window;
+    double scale; /* of attention's scores */
+    struct {
+        int bits;
+        bool affine;
+        int64_t group;
+    } quant;
+} Attrs;
+
+typedef struct Node {
+    Op op;
+    DType dtype;
+    Shape shape;
+    Attrs attrs;
+    int input_count;
+    struct Node **inputs;
+
+    int entry;        /* STATIC, or the index of the entry it belongs to */
+    bool from_weight; /* depends on a checkpoint, so its value is unknown while planning */
+    int id;           /* unique and below Graph.node_total; greater than every operand's */
+    const Loc *loc;   /* where it was first written; may be NULL */
+    const char *name; /* of the variable that first held it; may be NULL */
+} Node;
+
+enum { STATIC = -1 };
+
+typedef List(Node *) NodeList;
+
+/* How --random-weights fills a weight. */
+typedef enum {
+    INIT_AUTO, /* uniform, scaled so that a product with it keeps its operand's variance */
+    INIT_ONES, /* near 1 and positive: gains, variances */
+} WeightInit;
+
+typedef struct Weight {
+    const char *path; /* the tensor's name in the checkpoint, alternatives resolved */
+    DType dtype;      /* as the graph sees it: f32 for stored f16, bf16 and f32 */
+    Shape shape;
+    WeightInit init;
+    const Loc *loc;
+} Weight;
+
+/* An input, an output or a state. */
+typedef struct {
+    const char *name;
+    DType dtype;
+    Shape shape;
+    const Loc *loc;
+} Port;
+
+typedef List(Port) PortList;
+
+typedef struct {
+    const char *name;
+    const Loc *loc;
+    PortList inputs, outputs;
+} Entry;
+
+typedef struct {
+    Arena *arena;
+    List(Entry) entries;
+    PortList states;
+    List(const Weight *) weights;
+    NodeList roots;
+
+    NodeList nodes; /* those that a root needs, operands first; see graph_collect */
+    int node_total; /* every node ever made: the size of an array indexed by id */
+    const Loc *loc; /* where the builders place new nodes and report errors */
+    Table interned;
+} Graph;
+
+typedef struct {
+    const char *name;
+    bool is_view; /* an element of the result is one element of operand 0, at a fixed place */
+    bool is_root;
+} OpInfo;
+
+extern const OpInfo ops[OP_COUNT];
+
+Graph *graph_create(Arena *a);
+
+/* The one node with these parts. It checks nothing: see build.h. */
+Node *graph_intern(Graph *g, Op op, DType dtype, Shape shape, const Attrs *attrs,
+                   Node *const *inputs, int input_count);
+
+/* One stable copy of the bytes, so that attributes can be compared as pointers. */
+const void *graph_intern_bytes(Graph *g, const void *bytes, size_t count);
+
+/* The nodes that `roots` need, in order of id. The walk includes nodes for which `stops` is true
+ * but does not pass them; `stops` may be NULL. Its cost follows the size of the result. */
+NodeList graph_closure(Arena *a, Node *const *roots, int root_count,
+                       bool (*stops)(void *context, const Node *n), void *context);
+
+/* Brings `nodes` up to date with the roots. */
+void graph_collect(Graph *g);
+
+/* The users of each of `g->nodes`, indexed by id; a node that uses it twice is listed twice. */
+NodeList *graph_users(Arena *a, const Graph *g);
+
+/* Rebuilds the graph operands first. `rule` gets each node as it was and as it stands on its
+ * rewritten operands, and returns its replacement, of the same type and shape. Nodes that the
+ * rule builds are not offered to it. */
+typedef Node *RewriteRule(Graph *g, void *context, const Node *old, Node *n);
+void graph_rewrite(Graph *g, RewriteRule *rule, void *context);
+
+/* Aborts, naming `stage`, unless every node follows its operator's shape and type rules. */
+void graph_verify(Graph *g, const char *stage);
+
+void graph_dump(Writer *w, const Graph *g);
+
+static inline int64_t node_count(const Node *n)
+{
+    return shape_count(n->shape);
+}
+
+static inline bool node_is_map(const Node *n, Fn fn)
+{
+    return n->op == OP_MAP && n->attrs.fn == fn;
+}
+
+/* "add", "reduce max", "attention". */
+const char *node_operator(Arena *a, const Node *n);
+
+/* A name for people: the weight's path, the port's or the variable's name, else the operator. */
+const char *node_label(const Graph *g, const Node *n);
+
+#endif

@@ -1,0 +1,22 @@
+/* From the graph as it was written to kernels over buffers. */
+#ifndef INGOT_PASSES_PASSES_H
+#define INGOT_PASSES_PASSES_H
+
+#include "graph/build.h"
+#include "target/program.h"
+
+typedef struct {
+    Target target;
+    DType storage;        /* --dtype: f32, f16 or bf16 */
+    QuantFormat quantize; /* --quantize; 0 bits for none */
+    bool unfused;         /* --no-fusion: a kernel for each operation */
+
+    /* If set, called with the text of the graph after each pass. */
+    void (*dump)(void *context, int number, const char *pass, const char *text);
+    void *dump_context;
+} PassOptions;
+
+/* Rewrites `g` in place, verifying it after each pass, and fuses the result. */
+Program *passes_run(Graph *g, const PassOptions *options);
+
+#endif

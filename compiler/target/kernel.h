@@ -1,0 +1,170 @@
+/* Kernels: what fusion produces, targets choose code for, and emitters print.
+ * A kernel names no buffer, only its arguments, so repeated layers share one. */
+#ifndef INGOT_TARGET_KERNEL_H
+#define INGOT_TARGET_KERNEL_H
+
+#include "graph/expr.h"
+#include "graph/graph.h"
+
+enum { MAX_MACHINES = 4 };
+
+/* A pointer that a kernel is given. It is aligned to 16 bytes at least. */
+typedef struct {
+    DType dtype;
+    int64_t count; /* of elements */
+    bool read, written;
+    bool constant; /* a prepared weight: safe to read before earlier kernels finish */
+} Arg;
+
+/* A reduction along a body's row, which all the threads of that row make together. */
+typedef struct {
+    Fn combine;
+    const Expr *value; /* may use earlier stages */
+} Stage;
+
+enum { NO_ARG = -1 };
+
+/* arg[index] = value, converted to the argument's type. A store to NO_ARG raises `fault` instead.
+ */
+typedef struct {
+    int arg, fault;
+    const Expr *index, *value;
+    const Expr *guard; /* NULL, or the bool that it is made under */
+    bool per_row;      /* made once a row, rather than once an element */
+} Store;
+
+/* Work over rows x chunks x lanes, in VAR_ROW, VAR_CHUNK and VAR_LANE: the stages in order, then
+ * the stores. An argument that is both read and written is read only where it is then stored. */
+typedef struct {
+    int64_t rows, chunks;
+    int lanes;
+    List(Stage) stages;
+    List(Store) stores;
+} Body;
+
+/* A tensor that a kernel family reads in its own way; each family says in which variables.
+ * `value` always gives the element. When the element is also just `valid ? arg[index] : 0`, with a
+ * chunk's lanes adjacent and aligned, and `valid` the same for all of them, it is *addressable*. */
+typedef struct {
+    const Expr *value;
+    int64_t chunks;
+    int lanes;
+    int arg;           /* NO_ARG unless addressable */
+    const Expr *index; /* of lane 0 */
+    const Expr *valid; /* NULL when always */
+} Operand;
+
+/* A run of a product's columns that has its own epilogue. The body's chunk c consumes the
+ * accumulators of columns first + c * width and up, where width is Product.chunk_width; its lanes
+ * may be fewer, when each combines several columns. Its row is batch * m + row. */
+typedef struct {
+    int64_t first; /* a multiple of chunk_width */
+    Body body;
+} Segment;
+
+/* How a product's `b` lies in memory when it is a prepared weight. With `panel` 0, rows of k
+ * elements; else [n / panel, k, panel], the last panel filled with zeros. Quantized weights hold
+ * OP_PACK words in place of elements, and their scales and zeros take the same arrangement. */
+typedef struct {
+    int panel;
+    int bits; /* 0 unless quantized */
+    int64_t group, groups;
+    int codes, scales, zeros; /* arguments; zeros may be NO_ARG */
+} WeightLayout;
+
+/* The convolution whose im2col matrix a product's `a` is: k runs over taps, then channels. */
+typedef struct {
+    int spatial; /* 0 for a plain product */
+    int input;   /* the argument holding dense [images, size..., channels], else NO_ARG */
+    int64_t images, channels;
+    int64_t size[MAX_SPATIAL], output_size[MAX_SPATIAL];
+    const WindowAxis *axes;
+} Im2col;
+
+/* accumulator[batch, m, n] = the sum over k of a[batch, m, k] * b[batch, n, k].
+ * Both operands are in VAR_BATCH, VAR_ROW (m or n) and chunks of k. Their addresses may depend on
+ * memory (Expr.loads), as a routed expert's does. On a GPU, when `dtype` is a 16-bit float, k is a
+ * multiple of 8, operands have 8 lanes, and `a` and an unquantized `b` are addressable in that
+ * type. Quantized weights have k padded so that their rows are whole multiples of 16 bytes. */
+typedef struct {
+    int64_t batch, m, n, k;
+    DType dtype; /* that the operands are rounded to; accumulators have expr_type(dtype) */
+    Operand a, b;
+    bool b_is_weight; /* then b is dense, and laid out as `layout` says */
+    WeightLayout layout;
+    const Expr *b_matrix; /* if so, which of its [n, k] matrices VAR_BATCH uses */
+    Im2col im2col;
+
+    /* When it has stores, this computes `a` within the kernel, and `a` itself is unset: its rows
+     * are batch * m + row, its chunks those of k, and its one store is the element, to no argument.
+     */
+    Body prologue;
+
+    int chunk_width; /* a power of two, at most the target's lanes */
+    List(Segment) segments;
+} Product;
+
+/* See OP_ATTENTION. q, k and v are in VAR_BATCH, VAR_HEAD (for k and v, the kv head), VAR_ROW
+ * (the query or key) and chunks of the head's size. On a GPU they are addressable, with 8 lanes,
+ * as `dtype`. The result goes to argument `output`, dense and in that argument's type. */
+typedef struct {
+    int64_t batch, heads, kv_heads, queries, keys, size, value_size;
+    DType dtype;
+    double scale;
+    Operand q, k, v;
+    /* Each may be NULL. The first two are in VAR_BATCH, VAR_HEAD, VAR_ROW (the query) and VAR_CHUNK
+     * (the key); the others are i32 values in VAR_BATCH, with `length` clamped to [0, keys] and
+     * `offset` to [-queries, keys]. */
+    const Expr *mask, *bias, *length, *offset;
+    int output;
+} Attention;
+
+/* A scan or a sort of each row of `x`, which is in VAR_ROW and VAR_CHUNK, with one lane.
+ * The result goes to argument `output`, dense [rows, keep]. */
+typedef struct {
+    int64_t rows, length, keep;
+    const Expr *x;
+    Fn combine;      /* of a scan */
+    bool descending; /* of a sort */
+    int output;
+} Sequence;
+
+typedef enum {
+    KERNEL_ROWS, /* a body alone: maps, gathers, reductions, and the general form of the others */
+    KERNEL_PRODUCT,
+    KERNEL_ATTENTION,
+    KERNEL_SCAN,
+    KERNEL_SORT,
+} KernelKind;
+
+typedef struct Kernel {
+    KernelKind kind;
+    List(Arg) args;
+    bool faults; /* it can raise a fault */
+    union {
+        Body body;
+        Product product;
+        Attention attention;
+        Sequence sequence;
+    };
+
+    /* Set by the planner. */
+    int id;
+    const char *name;                               /* an identifier, unique in the program */
+    const struct Solution *solutions[MAX_MACHINES]; /* for each of the target's machines */
+} Kernel;
+
+/* Every expression in the kernel, operands first. */
+ExprList kernel_expressions(Arena *a, const Kernel *k);
+
+/* Text that is equal for two kernels exactly when they are, in any run of the compiler. */
+const char *kernel_signature(Arena *a, const Kernel *k);
+
+/* The problem in a few words: "128x2304x768 f16", "rows 128x768, 2 stages". */
+const char *kernel_summary(Arena *a, const Kernel *k);
+
+/* The least work it can do: arithmetic, and bytes read and written. */
+double kernel_flops(const Kernel *k);
+double kernel_bytes(Arena *a, const Kernel *k);
+
+#endif

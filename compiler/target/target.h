@@ -1,0 +1,109 @@
+/* Machines, and the kernel families that run on them. */
+#ifndef INGOT_TARGET_TARGET_H
+#define INGOT_TARGET_TARGET_H
+
+#include "target/kernel.h"
+
+typedef enum { TARGET_CUDA, TARGET_CPU } TargetKind;
+
+typedef struct {
+    const char *name; /* as --arch spells it */
+    TargetKind kind;
+
+    /* GPUs. The figures are those of the architecture's usual part. */
+    int capability;      /* 80 for sm_80 */
+    bool wgmma;          /* sm_90a alone */
+    int processors;      /* streaming multiprocessors */
+    int shared_bytes;    /* the most that one block can have */
+    double bytes_per_us; /* of device memory */
+    double flops_per_us; /* of dense 16-bit tensor-core products */
+
+    /* CPUs. */
+    int vector_floats, vector_registers;
+} Machine;
+
+typedef struct {
+    TargetKind kind;
+    int machine_count;
+    const Machine *machines[MAX_MACHINES]; /* best first; a program runs the first that suits */
+} Target;
+
+/* `archs` is --arch: names with commas between, or NULL for the default. */
+Target target_create(Arena *a, TargetKind kind, const char *archs);
+
+/* A TMA descriptor that a kernel takes by value. Dimensions go from the innermost. */
+typedef struct {
+    const char *name; /* its member in the kernel's structure */
+    int arg;
+    int64_t offset_bytes;
+    int rank;
+    int64_t dims[5], stride_bytes[5]; /* stride_bytes[0] is unused */
+    int box[5], steps[5];             /* steps are the element strides, at least 1 */
+    int swizzle_bytes;                /* 0, 32, 64 or 128 */
+    bool im2col;                      /* then box[0] is channels and box[1] pixels */
+    int lower[3], upper[3];           /* the corners, for im2col */
+} TensorMap;
+
+typedef struct {
+    const char *name;
+    int64_t value;
+} Parameter;
+
+/* One way to run a kernel on one machine.
+ *
+ * A CUDA kernel takes, in order: its arguments; the workspace, if `workspace_bytes` is not 0; the
+ * fault word, if it can fault; and its tensor maps. */
+typedef struct Solution {
+    const struct Family *family;
+    List(Parameter) parameters; /* become constants for the template, and identify the solution */
+    double cost_us;             /* estimated, among its neighbours in a graph */
+    int64_t workspace_bytes;    /* uninitialised at each launch */
+
+    /* CUDA. */
+    int64_t grid[3];
+    int threads, cluster[3];  /* unset sizes count as 1 */
+    int blocks_per_processor; /* for __launch_bounds__; 0 leaves it open */
+    int shared_bytes;         /* all dynamic */
+    List(TensorMap) maps;
+
+    /* CPU: the kernel is `tasks` independent calls, each with this much scratch of its thread's. */
+    int64_t tasks, scratch_bytes;
+} Solution;
+
+typedef List(Solution *) SolutionList;
+
+/* A template in codegen/kernels/, and the knowledge of when and how to use it. */
+typedef struct Family {
+    const char *name; /* of the template's function, and of its file without the extension */
+    TargetKind target;
+    KernelKind kind;
+    /* Appends every solution worth measuring; none if the family cannot run this kernel. */
+    void (*propose)(Arena *a, const Machine *m, const Kernel *k, SolutionList *list);
+} Family;
+
+/* For `propose`: appends an empty solution, and adds a parameter to one. */
+Solution *solution_add(Arena *a, SolutionList *list, const Family *family);
+void solution_set(Arena *a, Solution *s, const char *name, int64_t value);
+
+int64_t solution_get(const Solution *s, const char *name);
+const char *solution_text(Arena *a, const Solution *s); /* "family name=value ..." */
+
+/* Every solution for a kernel, cheapest first. Fusion makes only kernels that have one. */
+SolutionList target_solutions(Arena *a, const Machine *m, const Kernel *k);
+
+/* What the passes ask. Each answer holds for all of the target's machines. */
+
+/* The most lanes that a chunk has. */
+int target_lanes(const Target *t);
+
+/* WeightLayout.panel for every weight that a product reads. */
+int target_panel(const Target *t);
+
+/* Whether a family runs products of this size with a prologue. */
+bool target_takes_prologue(const Target *t, const Product *p);
+
+/* Whether a family runs this attention; only its sizes and type are set. If not, it is spelt out.
+ */
+bool target_takes_attention(const Target *t, const Attention *attention);
+
+#endif
