@@ -1,0 +1,110 @@
+/* The plan: a program with every kernel, order, dependency and byte offset decided.
+ * Emitters print it, reports show it and the verifier checks it.
+ *
+ * Planning fills in the fields of program.h and kernel.h that are marked as the planner's:
+ *
+ *  - Equal kernels become one, with an id, a name and a solution for each machine.
+ *  - A routine's commands stand in an order in which they can run, and Command.id is the index.
+ *    `after` is ascending and covers every hazard, reused arena bytes included. Unless the
+ *    routine's schedule has `branches`, it is just the previous command.
+ *  - A command has a workspace if its kernel's solution for any machine needs one.
+ *  - Buffer.offset is a multiple of BUFFER_ALIGNMENT within the buffer's region: the arena for
+ *    activations and workspaces, the weights, the state, or the staging area for ports. Weights
+ *    and states lie in the order of their lists. Entries share the arena and the staging area;
+ *    there an entry's inputs come first and its outputs follow, each in order. */
+#ifndef INGOT_PLAN_PLAN_H
+#define INGOT_PLAN_PLAN_H
+
+#include "target/program.h"
+
+enum { BUFFER_ALIGNMENT = 256 };
+
+/* Picks a kernel's solution for a machine from `candidates`, which are cheapest first, or returns
+ * NULL to accept the first. It is asked once for each machine and distinct kernel, whose id and
+ * name are set. `key` is a hash of kernel_signature in 16 hex digits, for files to store. */
+typedef const Solution *SolutionChooser(void *context, const Machine *m, const Kernel *k,
+                                        const char *key, SolutionList candidates);
+
+typedef struct {
+    int64_t memory_limit;    /* --memory-limit, on Memory.total; 0 for none */
+    bool guard;              /* --guard */
+    bool serial;             /* keep every entry one chain */
+    SolutionChooser *choose; /* --tuning; may be NULL */
+    void *choose_context;
+} PlanOptions;
+
+/* The bytes that `create` allocates on the device. Each is a multiple of BUFFER_ALIGNMENT. */
+typedef struct {
+    int64_t weights; /* prepared; entries and clones share them */
+    int64_t state;
+    int64_t arena;   /* activations and workspaces: the most that an entry needs */
+    int64_t staging; /* the inputs and outputs of calls with host pointers: likewise */
+    int64_t total;   /* the sum of these four */
+
+    /* Apart from the total, since the number of threads is chosen at run time. */
+    int64_t thread_scratch; /* for each thread of a CPU program */
+} Memory;
+
+/* The commands, by id, from the first that uses an arena buffer to the last. */
+typedef struct {
+    int first, last;
+} Lifetime;
+
+/* What is known of a routine once it is ordered and placed. */
+typedef struct {
+    int64_t arena_bytes;
+    int64_t lower_bound_bytes; /* the peak of live bytes, commands in order, sizes rounded up */
+    int64_t unshared_bytes;    /* what its arena buffers would take with no reuse */
+    int64_t staging_bytes;
+    bool branches;  /* some commands may run side by side */
+    double cost_us; /* estimated, on the first machine */
+} Schedule;
+
+typedef List(Kernel *) KernelList;
+
+typedef struct {
+    Program *program;
+    KernelList kernels;  /* the distinct ones; Kernel.id is the index */
+    BufferList buffers;  /* all of them; Buffer.id is the index */
+    Lifetime *lifetimes; /* by Buffer.id; meaningful in the arena */
+    Schedule *schedules; /* one for each routine */
+    Memory memory;
+
+    /* Identifies the weights' layout, their recipes and the kernels that read them: a weights file
+     * suits every plan with its fingerprint. Tuning, guards and weights' values leave it alone. */
+    uint64_t fingerprint;
+
+    /* 0 unless guarded. Then every buffer but a weight has this many bytes that are no other live
+     * buffer's just before its first byte and just after its last, and entries are chains. */
+    int64_t fence_bytes;
+} Plan;
+
+/* Plans and verifies `program`, in place; exceeding the memory limit is an error. A program may be
+ * planned again with other options, which invalidates its earlier plan. */
+Plan *plan_create(Arena *a, Program *program, const PlanOptions *options);
+
+/* NULL if the plan is sound, else what is wrong with it. Shares no logic with the planner. */
+const char *plan_verify(Arena *a, const Plan *plan);
+
+/* What a guarded program does around a command. It poisons the whole arena as a call begins. Before
+ * each command it poisons the fences of `fenced`; afterwards it checks them, and then poisons the
+ * bytes of `dying`. So every arena byte that is not live is poison. */
+typedef struct {
+    BufferList fenced; /* those that the command writes, its workspace included */
+    BufferList dying;  /* arena buffers that no later command uses */
+} Guard;
+
+Guard plan_guard(Arena *a, const Plan *plan, const Command *command);
+
+/* The distinct buffers that a command reads, and that it writes; the workspace is written. */
+BufferList command_reads(Arena *a, const Command *command);
+BufferList command_writes(Arena *a, const Command *command);
+
+const char *buffer_kind_name(BufferKind kind); /* "activation", "weight" */
+
+static inline bool buffer_in_arena(const Buffer *b)
+{
+    return b->kind == BUFFER_ACTIVATION || b->kind == BUFFER_WORKSPACE;
+}
+
+#endif
