@@ -1,0 +1,28 @@
+/* What the user asks of a compilation. */
+#ifndef INGOT_DRIVER_OPTIONS_H
+#define INGOT_DRIVER_OPTIONS_H
+
+#include "base/file.h"
+#include "passes/passes.h"
+
+typedef struct {
+    const char *model; /* the path of the source */
+    const char *name;  /* of the program: an identifier */
+
+    const char *weights; /* a file or folder, or NULL */
+    bool random_weights;
+    uint64_t seed;
+    const char *config; /* NULL: the config.json beside the weights, if there is one */
+    TextList defines;   /* each "NAME=VALUE" */
+
+    Target target;
+    DType storage;        /* DT_NONE: the checkpoint's */
+    QuantFormat quantize; /* 0 bits for none */
+    int64_t memory_limit; /* 0 for none */
+    const char *tuning;   /* a file that `ingot tune` wrote, or NULL */
+
+    const char *dump_folder; /* or NULL */
+    bool unfused, guard;
+} Options;
+
+#endif
