@@ -1,0 +1,16 @@
+/* Prints a plan's kernels as one C file, to be compiled with cpu_flags. */
+#ifndef INGOT_CODEGEN_CPU_H
+#define INGOT_CODEGEN_CPU_H
+
+#include "plan/plan.h"
+
+/* The file includes scalar.h and cpu_*.h from codegen/kernels/, by those names alone. Its one
+ * external symbol is an array named `table`, indexed by Kernel.id, of
+ *
+ *     void (*const)(void *const *args, void *scratch, uint32_t *fault, int64_t first, int64_t end)
+ *
+ * A call runs tasks [first, end) of the solution's. Calls on disjoint ranges may run at once, each
+ * with its own scratch aligned to 64 bytes, and the result does not depend on the division. */
+void cpu_emit(Writer *w, const Plan *plan, const char *table);
+
+#endif

@@ -1,0 +1,31 @@
+/* The CPU target: its machines, its kernel families, and its answers to the passes.
+ * A CPU program is built for one machine. */
+#ifndef INGOT_TARGET_CPU_H
+#define INGOT_TARGET_CPU_H
+
+#include "target/target.h"
+
+/* Best first, and ended by NULL. */
+extern const Machine *const cpu_machines[];
+
+/* The best one that runs where the compiler does. */
+const Machine *cpu_native_machine(void);
+
+/* The C compiler's flags for the kernels' file, optimisation included, with spaces between.
+ * No other file may have them: the rest of a program has to run on any processor. */
+const char *cpu_flags(const Machine *m);
+
+/* What a processor needs to run those kernels, as __builtin_cpu_supports names it; ended by NULL.
+ */
+const char *const *cpu_features(const Machine *m);
+
+/* Ended by NULL. */
+extern const Family *const cpu_families[];
+
+/* See "What the passes ask" in target.h. */
+int cpu_lanes(const Machine *m);
+int cpu_panel(const Machine *m);
+bool cpu_takes_prologue(const Machine *m, const Product *p);
+bool cpu_takes_attention(const Machine *m, const Attention *attention);
+
+#endif
