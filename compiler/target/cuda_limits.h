@@ -1,0 +1,11 @@
+/* The problems for which some CUDA family is sure to have a solution. Fusion asks before it makes
+ * a kernel, so these read only sizes, types and the weight's layout. */
+#ifndef INGOT_TARGET_CUDA_LIMITS_H
+#define INGOT_TARGET_CUDA_LIMITS_H
+
+#include "target/target.h"
+
+bool cuda_takes_attention(const Machine *m, const Attention *attention);
+bool cuda_takes_prologue(const Machine *m, const Product *p);
+
+#endif
