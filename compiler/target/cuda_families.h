@@ -1,0 +1,12 @@
+/* The kernel families for CUDA. Each is defined in the file of its name. */
+#ifndef INGOT_TARGET_CUDA_FAMILIES_H
+#define INGOT_TARGET_CUDA_FAMILIES_H
+
+#include "target/target.h"
+
+extern const Family rows_family;
+
+/* For an array's initialiser. Among solutions of equal cost, the earlier family's wins. */
+#define CUDA_FAMILIES &rows_family
+
+#endif
