@@ -1,0 +1,42 @@
+/* Prints the host side of a program: its API, its plan as tables, and its Makefile.
+ *
+ * A build's folder holds, beside the products:
+ *
+ *   NAME.h, NAME.c, Makefile    printed here
+ *   NAME.cu or NAME.cpu.c       the kernels, from their target's emitter
+ *   ingot/runtime/              the runtime's sources
+ *   ingot/kernels/              the templates that the kernels include
+ *   ingot/images/               a cubin and PTX for each GPU kernel and machine; NAME.c embeds them
+ *   ingot/objects/              the runtime's objects, the same for every program
+ *
+ * `make NVCC=` builds the libraries and the executable from these, leaving the images as they are.
+ */
+#ifndef INGOT_CODEGEN_HOST_H
+#define INGOT_CODEGEN_HOST_H
+
+#include "plan/plan.h"
+#include "runtime/program.h"
+
+typedef struct {
+    const char *path; /* from the build's folder */
+    const char *text;
+} HostFile;
+
+typedef List(HostFile) HostFileList;
+
+/* Every source above but the kernels' own file. `name` is an identifier. */
+HostFileList host_files(Arena *a, const Plan *plan, const char *name);
+
+/* The paths of the runtime's objects, which a build may take from a cache instead of making. */
+HostFileList host_runtime_objects(Arena *a, TargetKind target); /* `text` is the source's */
+
+/* Where NAME.c expects a kernel's "cubin" or "ptx". */
+const char *host_image_path(Arena *a, const Kernel *k, const Machine *m, const char *extension);
+
+/* The array of functions that NAME.cpu.c has to define. */
+const char *host_cpu_table(Arena *a, const char *name);
+
+/* A solution as the runtime reads it, without its images. */
+ingot_code host_code(Arena *a, const Kernel *k, const Solution *s);
+
+#endif

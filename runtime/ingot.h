@@ -1,0 +1,152 @@
+/* The interface that all programs built by Ingot share. Each NAME.h holds a copy, and adds typed
+ * functions; the ones here serve callers that meet a model at run time.
+ *
+ * Nothing prints or exits. Calls on one instance take effect in the order they are made, whatever
+ * their threads and streams; use clones to run side by side. */
+#ifndef INGOT_H
+#define INGOT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    INGOT_OK,
+    INGOT_BAD_ARGUMENT,  /* a null, misaligned or overlapping pointer, or an unknown option */
+    INGOT_BAD_WEIGHTS,   /* the file is missing, damaged or made for another plan */
+    INGOT_NO_DEVICE,     /* no driver, or no GPU or processor that this program runs on */
+    INGOT_OUT_OF_MEMORY, /* or of threads */
+    INGOT_DEVICE_ERROR,  /* the driver refused a call */
+    INGOT_FAULT          /* the model refused its inputs; the instance is still usable */
+} ingot_status;
+
+typedef enum {
+    INGOT_BOOL = 1,
+    INGOT_I8,
+    INGOT_I16,
+    INGOT_I32,
+    INGOT_I64,
+    INGOT_U8,
+    INGOT_U16,
+    INGOT_U32,
+    INGOT_U64,
+    INGOT_F16,
+    INGOT_BF16,
+    INGOT_F32,
+    INGOT_F64
+} ingot_dtype;
+
+typedef struct ingot_program ingot_program; /* a compiled model: constant */
+typedef struct ingot_model ingot_model;     /* an instance of one */
+typedef struct ingot_graph_budget ingot_graph_budget;
+
+/* Start from INGOT_OPTIONS. Zero is the default of every member but `size`. */
+typedef struct {
+    size_t size;
+    const char *weights; /* default: NAME.weights beside the library or executable, else in "." */
+    const char *arch;    /* one of those built; default: the first that this machine runs */
+    int device;          /* the GPU's ordinal */
+    int threads;         /* of the CPU target; default: one for each processor we may run on */
+    int sequential;      /* launch kernels one by one, without a graph, for profilers */
+    ingot_graph_budget *graph_budget;
+    void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes); /* of the upload */
+    void *progress_context;
+} ingot_options;
+
+#define INGOT_OPTIONS                                                                              \
+    {                                                                                              \
+        sizeof(ingot_options), NULL, NULL, 0, 0, 0, NULL, NULL, NULL                               \
+    }
+
+/* Set `size` before asking. */
+typedef struct {
+    size_t size;
+    uint64_t weights_bytes; /* shared with clones */
+    uint64_t state_bytes, arena_bytes;
+    uint64_t staging_bytes; /* inputs and outputs of calls with host pointers */
+    uint64_t total_bytes;   /* of these four, as planned */
+    uint64_t scratch_bytes; /* of all the CPU target's threads */
+    uint64_t driver_bytes;  /* what else the GPU lost during create: code, graphs and rounding */
+    uint64_t calls;
+    uint64_t graphs_built, graphs_evicted, nodes_patched;
+    uint64_t sequential_calls; /* on a GPU, those that ran without a graph */
+    const char *arch;
+    int threads;
+} ingot_statistics;
+
+/* An input, an output or a state. Elements are dense, in row-major order. */
+typedef struct {
+    const char *name;
+    ingot_dtype dtype;
+    int rank;
+    const int64_t *dims;
+    uint64_t bytes;
+} ingot_tensor;
+
+typedef struct {
+    const char *name;
+    int input_count, output_count;
+    const ingot_tensor *ports; /* the inputs, then the outputs */
+} ingot_entry;
+
+typedef struct {
+    const char *name;
+    const char *target; /* "cuda" or "cpu" */
+    int entry_count, state_count;
+    const ingot_entry *entries;
+    const ingot_tensor *states;
+} ingot_signature;
+
+const ingot_signature *ingot_program_signature(const ingot_program *program);
+
+/* Makes every allocation and upload, or leaves nothing behind. `options` may be NULL. */
+ingot_status ingot_create(const ingot_program *program, const ingot_options *options,
+                          ingot_model **model);
+
+/* Another instance with the same weights and options, and its own state, which starts at zero.
+ * The two may be destroyed in either order. */
+ingot_status ingot_clone(ingot_model *model, ingot_model **clone);
+
+/* Waits for the instance's work. NULL is allowed. */
+void ingot_destroy(ingot_model *model);
+
+/* Runs an entry on host memory, and waits for it. `ports` has a pointer for each of its ports. */
+ingot_status ingot_call(ingot_model *model, int entry, void *const *ports);
+
+/* Queues an entry on a CUstream or cudaStream_t. The pointers are device memory, aligned to 16
+ * bytes. The CPU target takes host memory and runs at once. Faults wait for ingot_sync. */
+ingot_status ingot_call_async(ingot_model *model, int entry, void *stream, void *const *ports);
+
+/* Waits for queued calls, and reports a fault if any of them raised one. */
+ingot_status ingot_sync(ingot_model *model);
+
+/* Sets all state to zero, after the queued calls. */
+ingot_status ingot_reset(ingot_model *model);
+
+/* Copy one state from or to host memory, after the queued calls. */
+ingot_status ingot_get_state(ingot_model *model, int state, void *data);
+ingot_status ingot_set_state(ingot_model *model, int state, const void *data);
+
+/* Replaces the weights of the instance and all its clones, between their calls, by a file from
+ * `ingot weights`. A file that is refused changes nothing. */
+ingot_status ingot_load_weights(ingot_model *model, const char *path);
+
+ingot_status ingot_stats(ingot_model *model, ingot_statistics *stats);
+
+/* Why the instance's last failed call failed; for NULL, this thread's, as after a failed create. */
+const char *ingot_error(const ingot_model *model);
+
+/* Instances created with a budget keep at most `graphs` CUDA graphs between them, dropping the
+ * least recently used and building it again when it is next called. They may come from different
+ * programs. The budget lasts until it is released and its instances are destroyed. */
+ingot_status ingot_graph_budget_create(int graphs, ingot_graph_budget **budget);
+void ingot_graph_budget_release(ingot_graph_budget *budget);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,127 @@
+/* A plan as the runtime reads it. Each NAME.c fills these tables, and decides nothing else. */
+#ifndef INGOT_RUNTIME_PROGRAM_H
+#define INGOT_RUNTIME_PROGRAM_H
+
+#include "ingot.h"
+
+#include <stdbool.h>
+
+/* Changes with these tables: programs linked together share one copy of the runtime. */
+enum { INGOT_PROGRAM_VERSION = 1 };
+
+/* The allocations of an instance. */
+typedef enum { INGOT_WEIGHTS, INGOT_STATE, INGOT_ARENA, INGOT_STAGING, INGOT_REGIONS } ingot_region;
+
+/* A buffer in INGOT_STAGING is a port, which a caller's own memory may stand in for. */
+typedef struct {
+    const char *name;
+    ingot_region region;
+    uint64_t offset, bytes;
+    int port; /* of a port: its place among its entry's */
+    int last; /* in the arena: the last command that uses it */
+} ingot_buffer;
+
+/* Does tasks [first, end) of a CPU kernel. Tasks are independent of each other. `arguments` ends
+ * with the workspace, if there is one; `scratch` is the calling thread's, aligned to 64 bytes. */
+typedef void ingot_cpu_function(void *const *arguments, void *scratch, uint32_t *fault,
+                                int64_t first, int64_t end);
+
+/* A TMA descriptor over one of a kernel's arguments. Dimensions go from the innermost. */
+typedef struct {
+    int argument;
+    ingot_dtype dtype;
+    uint64_t offset_bytes;
+    int rank;
+    uint64_t dims[5], stride_bytes[5]; /* stride_bytes[0] is unused */
+    uint32_t box[5], steps[5];
+    int swizzle_bytes;
+    bool im2col; /* then box[0] is channels and box[1] pixels */
+    int lower[3], upper[3];
+} ingot_tensor_map;
+
+/* How one kernel runs on one machine. */
+typedef struct {
+    uint64_t workspace_bytes;
+
+    /* CUDA. It takes its arguments, the workspace if any, the fault word if any, then its maps. */
+    const void *cubin;
+    const char *ptx; /* for a GPU that cannot load the cubin; may be NULL */
+    unsigned grid[3], cluster[3], threads, shared_bytes;
+    int map_count;
+    const ingot_tensor_map *maps;
+
+    /* CPU. */
+    int64_t tasks;
+} ingot_code;
+
+typedef struct {
+    const char *name; /* also its symbol in a cubin */
+    const char *summary;
+    int argument_count;
+    const char *access; /* a letter for each argument: r(ead), w(ritten) or u(pdated) */
+    bool faults;
+    double flops, bytes; /* the least work it can do */
+} ingot_kernel;
+
+typedef struct {
+    const char *name;       /* as --arch spells it */
+    const ingot_code *code; /* one for each kernel */
+
+    /* GPUs. */
+    int capability;
+    bool exact; /* later GPUs cannot run its code */
+    double bytes_per_us, flops_per_us;
+
+    /* CPUs. */
+    ingot_cpu_function *const *functions; /* one for each kernel */
+    const char *(*missing)(void);         /* a feature that this processor lacks, or NULL */
+    uint64_t scratch_bytes;               /* of each thread */
+} ingot_machine;
+
+enum { INGOT_NO_BUFFER = -1 };
+
+typedef struct {
+    int kernel;
+    int arguments;          /* where its buffers' indices start in the schedule's `lists` */
+    int workspace;          /* a buffer, or INGOT_NO_BUFFER */
+    int after, after_count; /* likewise, its direct predecessors */
+    const char *place;      /* in the model's source */
+} ingot_command;
+
+/* The commands of one entry, in an order in which they can run. */
+typedef struct {
+    const int *ports; /* their buffers */
+    int command_count;
+    const ingot_command *commands;
+    const int *lists;
+} ingot_schedule;
+
+struct ingot_program {
+    int version;
+    ingot_signature signature;
+    const struct ingot_backend *backend;
+    uint64_t fingerprint; /* of the weights' recipes and offsets */
+    uint64_t region_bytes[INGOT_REGIONS];
+    uint64_t fence_bytes; /* unused around every buffer but a weight; 0 unless built with --guard */
+
+    int buffer_count, kernel_count, machine_count, fault_count;
+    const ingot_buffer *buffers;
+    const ingot_kernel *kernels;
+    const ingot_machine *machines;   /* best first */
+    const char *const *faults;       /* fault c is faults[c - 1], as "place: error: message" */
+    const int *states;               /* their buffers */
+    const ingot_schedule *schedules; /* one for each entry */
+};
+
+extern const struct ingot_backend ingot_cpu_backend, ingot_cuda_backend;
+
+/* How the runner, and whoever opens a libNAME.so, finds its program. */
+extern const ingot_program *const ingot_default_program;
+
+/* Defines `symbol` as a file's bytes and a terminator. The path is from the build's folder. */
+#define INGOT_EMBED(symbol, path)                                                                  \
+    extern const char symbol[] __attribute__((visibility("hidden")));                              \
+    __asm__(".pushsection .rodata\n.balign 16\n" #symbol ":\n.incbin \"" path "\"\n.byte 0\n"      \
+            ".popsection")
+
+#endif
