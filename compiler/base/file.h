@@ -29,8 +29,13 @@ Bytes file_map(const Loc *loc, const char *path);
 typedef List(const char *) TextList;
 TextList folder_list(Arena *a, const char *path);
 
-void folder_create(Arena *a, const char *path); /* with its parents; it may exist */
-void folder_remove(const char *path);           /* with all it holds; failures are ignored */
+void folder_create(Arena *a, const char *path);     /* with its parents; it may exist */
+void folder_remove(const char *path);               /* with all it holds; failures are ignored */
+bool folder_try_create(Arena *a, const char *path); /* false instead of an error */
+
+/* Keeps out other processes that ask for the same lock. Gives -1 if it cannot be had. */
+int folder_lock(const char *path, bool wait);
+void folder_unlock(int lock);
 
 /* A new, empty folder in `parent`, removed at exit. Those that killed processes left go too. */
 const char *folder_scratch(Arena *a, const char *parent);

@@ -1,5 +1,5 @@
 /* One line of progress on standard error, shown only on a terminal and only once a step has taken
- * long enough to notice. Several steps may run at once, and any thread may advance one. */
+ * long enough to notice. Several steps may run at once, in any thread or forked child. */
 #ifndef INGOT_BASE_PROGRESS_H
 #define INGOT_BASE_PROGRESS_H
 

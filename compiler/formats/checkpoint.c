@@ -1,0 +1,148 @@
+/* Finds a checkpoint's files, and gathers the tensors of its shards. */
+#include "formats/checkpoint.h"
+
+#include "formats/json.h"
+#include "formats/safetensors.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define TENSORS_SUFFIX ".safetensors"
+#define INDEX_SUFFIX ".safetensors.index.json"
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(((const StoredTensor *)a)->name, ((const StoredTensor *)b)->name);
+}
+
+Checkpoint *checkpoint_create(Arena *a, const char *path, const StoredTensor *tensors, int count)
+{
+    Checkpoint *ck = arena_new(a, Checkpoint);
+
+    ck->path = path;
+    ck->tensors.items = arena_copy(a, tensors, (size_t)count * sizeof *tensors);
+    ck->tensors.count = ck->tensors.capacity = count;
+    qsort(ck->tensors.items, (size_t)count, sizeof *tensors, compare_names);
+    for (StoredTensor *t = ck->tensors.items; t < ck->tensors.items + count; t++) {
+        t->file = t->file ? t->file : path;
+        t->stored_type = t->stored_type ? t->stored_type : dtype_name(t->tensor.dtype);
+        *table_slot_name(a, &ck->by_name, t->name) = t;
+    }
+    return ck;
+}
+
+const StoredTensor *checkpoint_find(const Checkpoint *ck, const char *name)
+{
+    return table_get_name(&ck->by_name, name);
+}
+
+DType checkpoint_float_type(const Checkpoint *ck)
+{
+    int64_t elements[DT_COUNT] = {0};
+
+    for (int i = 0; i < ck->tensors.count; i++) {
+        const Tensor *t = &ck->tensors.items[i].tensor;
+
+        if (t->dtype)
+            elements[t->dtype] += shape_count(t->shape);
+    }
+
+    const DType half = elements[DT_BF16] > elements[DT_F16] ? DT_BF16 : DT_F16;
+    return elements[half] > elements[DT_F32] ? half : DT_F32;
+}
+
+/* A shard's name is confined to the index's folder. A link there may lead anywhere, as those in
+ * Hugging Face's cache do. */
+static const Checkpoint *open_shard(Arena *a, const Loc *index, Table *shards, const char *name)
+{
+    void **slot = table_slot_name(a, shards, name);
+
+    if (!*slot) {
+        if (!path_is_confined(name))
+            fail_at(index, "the shard '%s' lies outside the checkpoint's folder", name);
+
+        const char *path = path_join(a, path_folder(a, index->source->path), name);
+        *slot = safetensors_parse(a, path, file_map(index, path));
+    }
+    return *slot;
+}
+
+static Checkpoint *open_index(Arena *a, const char *path)
+{
+    const Source *source = file_read_source(a, NULL, path, JSON_LIMIT_BYTES);
+    const Loc loc = {.source = source};
+    const json_t *root = json_parse_object(a, source, (Bytes){source->text, strlen(source->text)},
+                                           JSON_REJECT_DUPLICATES);
+    json_t *map = json_object_get(root, "weight_map"), *shard;
+    StoredTensor *tensors = arena_array(a, StoredTensor, json_object_size(map));
+    Table shards = {0};
+    const char *name;
+    int count = 0;
+
+    if (!json_is_object(map))
+        fail_at(&loc, "this is not an index of shards: it has no \"weight_map\"");
+    json_object_foreach(map, name, shard)
+    {
+        if (!json_is_string(shard))
+            fail_at(&loc, "the shard of '%s' is not a file's name", name);
+
+        const Checkpoint *holder = open_shard(a, &loc, &shards, json_string_value(shard));
+        const StoredTensor *t = checkpoint_find(holder, name);
+        if (!t)
+            fail_at(&loc, "tensor '%s' is not in its shard '%s'", name, holder->path);
+        tensors[count++] = *t;
+    }
+    return checkpoint_create(a, path, tensors, count);
+}
+
+/* The folder's one file with this suffix, or NULL. Hidden files do not count. */
+static const char *only_file(const char *folder, TextList names, const char *suffix)
+{
+    const char *found = NULL;
+
+    for (int i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+
+        if (*name == '.' || !path_has_suffix(name, suffix))
+            continue;
+        if (found)
+            fail("'%s' holds both '%s' and '%s', and no model" INDEX_SUFFIX
+                 "; name the one to read",
+                 folder, found, name);
+        found = name;
+    }
+    return found;
+}
+
+static const char *find_in_folder(Arena *a, const char *folder)
+{
+    static const char *const usual[] = {"model" INDEX_SUFFIX, "model" TENSORS_SUFFIX};
+    const TextList names = folder_list(a, folder);
+
+    for (int i = 0; i < COUNT(usual); i++)
+        for (int j = 0; j < names.count; j++)
+            if (strcmp(names.items[j], usual[i]) == 0)
+                return usual[i];
+
+    const char *name = only_file(folder, names, INDEX_SUFFIX);
+    if (!name)
+        name = only_file(folder, names, TENSORS_SUFFIX);
+    if (name)
+        return name;
+    if (file_is_folder(path_join(a, folder, "snapshots")))
+        fail("'%s' holds no safetensors file; name one of the folders in its 'snapshots'", folder);
+    if (file_exists(path_join(a, folder, "pytorch_model.bin")))
+        fail("'%s' holds no safetensors file; convert its pytorch_model.bin to one", folder);
+    fail("'%s' holds no safetensors file", folder);
+}
+
+Checkpoint *checkpoint_open(Arena *a, const char *path)
+{
+    const char *file = file_is_folder(path) ? path_join(a, path, find_in_folder(a, path)) : path;
+    Checkpoint *ck = path_has_suffix(file, ".json")
+                         ? open_index(a, file)
+                         : safetensors_parse(a, file, file_map(NULL, file));
+
+    ck->path = path;
+    return ck;
+}

@@ -1,0 +1,38 @@
+#include "formats/json.h"
+
+static _Thread_local Arena *current_arena;
+
+static void *allocate(size_t bytes)
+{
+    return arena_alloc(current_arena, bytes, 1);
+}
+
+static void release(void *memory)
+{
+    (void)memory;
+}
+
+void json_use_arena(Arena *a)
+{
+    current_arena = a;
+    json_set_alloc_funcs(allocate, release);
+}
+
+json_t *json_parse_object(Arena *a, const Source *source, Bytes text, size_t flags)
+{
+    json_error_t error;
+
+    json_use_arena(a);
+
+    json_t *root = json_loadb(text.data, text.count, flags | JSON_DECODE_ANY, &error);
+    if (!root && source->text) {
+        const Loc loc = {source, error.line, error.column > 0 ? error.column : 1, NULL, NULL};
+
+        fail_at(&loc, "invalid JSON: %s", error.text);
+    }
+    if (!root)
+        fail_at(&(Loc){.source = source}, "invalid JSON in the header: %s", error.text);
+    if (!json_is_object(root))
+        fail_at(&(Loc){.source = source}, "the JSON is not an object");
+    return root;
+}

@@ -1,0 +1,17 @@
+/* JSON through Jansson, with its errors located and its memory in the caller's arena. */
+#ifndef INGOT_FORMATS_JSON_H
+#define INGOT_FORMATS_JSON_H
+
+#include "base/file.h"
+
+#include <jansson.h>
+
+enum { JSON_LIMIT_BYTES = 100 << 20 }; /* of a config, an index or a safetensors header */
+
+/* Values that this thread makes from now on live in `a`, and need no json_decref. */
+void json_use_arena(Arena *a);
+
+/* The object that `text` holds. Errors point into `source`, whose lines are those of `text`. */
+json_t *json_parse_object(Arena *a, const Source *source, Bytes text, size_t flags);
+
+#endif
