@@ -10,6 +10,7 @@ typedef enum { TAKES_ANY, TAKES_NUMBERS, TAKES_FLOATS, TAKES_INTEGERS, TAKES_BIT
 /* Every function is total. Integers wrap. An integer divided by zero gives 0, as does its
  * remainder. Shifts by the width or more, or by a negative count, shift everything out.
  * `max` and `min` return NaN when either operand is. `round` takes ties to even.
+ * An integer's negative power is the true one, truncated.
  *
  *    tag      name       arity domain   gives bool, cost in simple instructions */
 #define FNS(X)                                                                                     \
@@ -70,6 +71,7 @@ typedef struct {
 
 extern const FnInfo fns[FN_COUNT];
 
+bool domain_holds(FnDomain domain, DType t);
 bool fn_takes(Fn fn, DType t);
 
 /* Applies `fn` to operands of type `from`, giving a `to`. Floats are computed in f64 and are

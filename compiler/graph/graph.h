@@ -204,7 +204,7 @@ typedef struct {
     NodeList nodes; /* those that a root needs, operands first; see graph_collect */
     int node_total; /* every node ever made: the size of an array indexed by id */
     const Loc *loc; /* where the builders place new nodes and report errors */
-    Table interned;
+    Table interned, interned_bytes, weights_by_path;
 } Graph;
 
 typedef struct {

@@ -1,0 +1,233 @@
+/* Interning nodes, and walking the graph. */
+#include "graph/graph.h"
+
+#include <string.h>
+
+const OpInfo ops[OP_COUNT] = {
+    [OP_INPUT] = {.name = "input"},
+    [OP_STATE] = {.name = "state"},
+    [OP_WEIGHT] = {.name = "weight"},
+    [OP_CONSTANT] = {.name = "constant"},
+    [OP_FILL] = {.name = "fill"},
+    [OP_IOTA] = {.name = "iota"},
+    [OP_MAP] = {.name = "map"},
+    [OP_REDUCE] = {.name = "reduce"},
+    [OP_RESHAPE] = {.name = "reshape", .is_view = true},
+    [OP_TRANSPOSE] = {.name = "transpose", .is_view = true},
+    [OP_SLICE] = {.name = "slice", .is_view = true},
+    [OP_BROADCAST] = {.name = "broadcast", .is_view = true},
+    [OP_PAD] = {.name = "pad"},
+    [OP_CONCAT] = {.name = "concat"},
+    [OP_GATHER] = {.name = "gather"},
+    [OP_SCATTER] = {.name = "scatter"},
+    [OP_SCAN] = {.name = "scan"},
+    [OP_SORT] = {.name = "sort"},
+    [OP_CONTRACT] = {.name = "contract"},
+    [OP_ROUTED] = {.name = "routed"},
+    [OP_CONV] = {.name = "conv"},
+    [OP_WINDOW] = {.name = "window"},
+    [OP_ATTENTION] = {.name = "attention"},
+    [OP_SCALES] = {.name = "scales"},
+    [OP_ZEROS] = {.name = "zeros"},
+    [OP_CODES] = {.name = "codes"},
+    [OP_DEQUANTIZE] = {.name = "dequantize"},
+    [OP_PACK] = {.name = "pack"},
+    [OP_OUTPUT] = {.name = "output", .is_root = true},
+    [OP_WRITE] = {.name = "write", .is_root = true},
+    [OP_REQUIRE] = {.name = "require", .is_root = true},
+};
+
+Graph *graph_create(Arena *a)
+{
+    Graph *g = arena_new(a, Graph);
+
+    g->arena = a;
+    return g;
+}
+
+const void *graph_intern_bytes(Graph *g, const void *bytes, size_t count)
+{
+    void **slot = table_slot(g->arena, &g->interned_bytes, bytes, count);
+
+    if (!*slot)
+        *slot = arena_copy(g->arena, bytes, count);
+    return *slot;
+}
+
+/* The table's place for the node with these parts. */
+static void **node_slot(Graph *g, const Node *n)
+{
+    enum { ATTR_WORDS = sizeof(Attrs) / sizeof(int64_t), USUAL_WORDS = 64 };
+    const int words = 1 + ATTR_WORDS + n->shape.rank + n->input_count;
+    int64_t usual[USUAL_WORDS];
+    int64_t *key = words <= USUAL_WORDS ? usual : arena_array(g->arena, int64_t, words);
+    int64_t *next = key + 1 + ATTR_WORDS;
+
+    key[0] = n->op | n->dtype << 8 | n->shape.rank << 16;
+    memcpy(key + 1, &n->attrs, sizeof(Attrs));
+    for (int i = 0; i < n->shape.rank; i++)
+        *next++ = n->shape.dims[i];
+    for (int i = 0; i < n->input_count; i++)
+        *next++ = n->inputs[i] ? n->inputs[i]->id : -1;
+    return table_slot(g->arena, &g->interned, key, (size_t)words * sizeof *key);
+}
+
+static void inherit_dependence(const Graph *g, Node *n)
+{
+    const bool has_port = n->op == OP_INPUT || n->op == OP_STATE || ops[n->op].is_root;
+
+    n->entry = has_port ? n->attrs.port.entry : STATIC;
+    n->from_weight = n->op == OP_WEIGHT;
+    for (int i = 0; i < n->input_count; i++) {
+        const Node *x = n->inputs[i];
+
+        if (!x)
+            continue;
+        n->from_weight |= x->from_weight;
+        if (n->entry == STATIC)
+            n->entry = x->entry;
+        else if (x->entry != STATIC && x->entry != n->entry)
+            fail_at(g->loc, "a value of entry '%s' cannot be used in entry '%s'",
+                    g->entries.items[x->entry].name, g->entries.items[n->entry].name);
+    }
+}
+
+Node *graph_intern(Graph *g, Op op, DType dtype, Shape shape, const Attrs *attrs,
+                   Node *const *inputs, int input_count)
+{
+    Node parts = {.op = op, .dtype = dtype, .input_count = input_count, .inputs = (Node **)inputs};
+
+    parts.shape.rank = shape.rank;
+    memcpy(parts.shape.dims, shape.dims, (size_t)shape.rank * sizeof(int64_t));
+    if (attrs)
+        memcpy(&parts.attrs, attrs, sizeof(Attrs));
+    else
+        memset(&parts.attrs, 0, sizeof(Attrs));
+
+    void **slot = node_slot(g, &parts);
+    if (*slot)
+        return *slot;
+
+    Node *n = arena_copy(g->arena, &parts, sizeof parts);
+    n->inputs = arena_array(g->arena, Node *, input_count);
+    for (int i = 0; i < input_count; i++)
+        n->inputs[i] = inputs[i];
+    inherit_dependence(g, n);
+    n->id = g->node_total++;
+    n->loc = g->loc;
+    *slot = n;
+    return n;
+}
+
+/* A heap with the greatest id on top. */
+static void heap_push(Arena *a, NodeList *heap, Node *n)
+{
+    int at = heap->count;
+
+    list_push(a, heap, n);
+    for (; at && heap->items[(at - 1) / 2]->id < n->id; at = (at - 1) / 2)
+        heap->items[at] = heap->items[(at - 1) / 2];
+    heap->items[at] = n;
+}
+
+static Node *heap_pop(NodeList *heap)
+{
+    Node *top = heap->items[0], *last = heap->items[--heap->count];
+    int at = 0;
+
+    for (int child = 1; child < heap->count; at = child, child = 2 * at + 1) {
+        child += child + 1 < heap->count && heap->items[child + 1]->id > heap->items[child]->id;
+        if (heap->items[child]->id <= last->id)
+            break;
+        heap->items[at] = heap->items[child];
+    }
+    heap->items[at] = last;
+    return top;
+}
+
+/* Operands have lower ids, so every mention of a node is in the heap before it reaches the top,
+ * and they leave together. */
+NodeList graph_closure(Arena *a, Node *const *roots, int root_count,
+                       bool (*stops)(void *context, const Node *n), void *context)
+{
+    NodeList heap = {0}, found = {0};
+
+    for (int i = 0; i < root_count; i++)
+        heap_push(a, &heap, roots[i]);
+    while (heap.count) {
+        Node *n = heap_pop(&heap);
+
+        if (found.count && found.items[found.count - 1] == n)
+            continue;
+        list_push(a, &found, n);
+        if (stops && stops(context, n))
+            continue;
+        for (int i = 0; i < n->input_count; i++)
+            if (n->inputs[i])
+                heap_push(a, &heap, n->inputs[i]);
+    }
+    for (int i = 0, j = found.count - 1; i < j; i++, j--) {
+        Node *n = found.items[i];
+
+        found.items[i] = found.items[j];
+        found.items[j] = n;
+    }
+    return found;
+}
+
+void graph_collect(Graph *g)
+{
+    g->nodes = graph_closure(g->arena, g->roots.items, g->roots.count, NULL, NULL);
+}
+
+NodeList *graph_users(Arena *a, const Graph *g)
+{
+    NodeList *users = arena_array(a, NodeList, g->node_total);
+
+    for (int i = 0; i < g->nodes.count; i++) {
+        Node *n = g->nodes.items[i];
+
+        for (int j = 0; j < n->input_count; j++)
+            if (n->inputs[j])
+                list_push(a, &users[n->inputs[j]->id], n);
+    }
+    return users;
+}
+
+const char *node_operator(Arena *a, const Node *n)
+{
+    const char *name = ops[n->op].name;
+
+    switch (n->op) {
+    case OP_MAP:
+        return fns[n->attrs.fn].name;
+    case OP_REDUCE:
+    case OP_SCAN:
+        return arena_format(a, "%s %s", name, fns[n->attrs.fold.combine].name);
+    case OP_WINDOW:
+        return arena_format(a, "%s %s", name, fns[n->attrs.window.combine].name);
+    case OP_SCATTER:
+        if (n->attrs.scatter.replaces)
+            return name;
+        return arena_format(a, "%s %s", name, fns[n->attrs.scatter.combine].name);
+    default:
+        return name;
+    }
+}
+
+const char *node_label(const Graph *g, const Node *n)
+{
+    switch (n->op) {
+    case OP_WEIGHT:
+        return n->attrs.weight->path;
+    case OP_INPUT:
+        return g->entries.items[n->entry].inputs.items[n->attrs.port.index].name;
+    case OP_OUTPUT:
+        return g->entries.items[n->entry].outputs.items[n->attrs.port.index].name;
+    case OP_STATE:
+    case OP_WRITE:
+        return g->states.items[n->attrs.port.index].name;
+    default:
+        return n->name ? n->name : node_operator(g->arena, n);
+    }
+}
