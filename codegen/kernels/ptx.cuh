@@ -268,6 +268,14 @@ INGOT_DEVICE void ldmatrix(uint32_t (&r)[count], uint32_t row)
     }
 }
 
+// Transposes an 8 x 8 matrix that is held as ldmatrix leaves it.
+INGOT_DEVICE uint32_t movmatrix(uint32_t x)
+{
+    uint32_t y;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(y) : "r"(x));
+    return y;
+}
+
 // d[16 x 8] += a[16 x 16] * b[8 x 16]. With g = lane / 4 and c = 2 * (lane % 4), a lane holds the
 // pairs that start at a(g, c), a(g + 8, c), a(g, c + 8), a(g + 8, c + 8); b(g, c), b(g, c + 8);
 // and d(g, c), d(g + 8, c).

@@ -121,6 +121,14 @@ INGOT_DEVICE void cluster_store_async(uint32_t remote, float x, uint32_t remote_
         : "memory");
 }
 
+INGOT_DEVICE void cluster_store_async(uint32_t remote, float2 v, uint32_t remote_barrier)
+{
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 "
+                 "[%0], {%1, %2}, [%3];" ::"r"(remote),
+                 "f"(v.x), "f"(v.y), "r"(remote_barrier)
+                 : "memory");
+}
+
 INGOT_DEVICE void cluster_store_async(uint32_t remote, float4 v, uint32_t remote_barrier)
 {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
