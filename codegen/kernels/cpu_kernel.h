@@ -1,0 +1,104 @@
+/* What the CPU families share. A family is a function of a constant description, which holds a
+ * kernel's sizes and points to its generated parts. So an algorithm is compiled once, however many
+ * kernels use it, and not at all if none does.
+ *
+ * A family divides its problem into *units*, and runs any range of them. No sum is split between
+ * units, which is why results do not depend on the number of threads.
+ *
+ * The generated file first defines VECTOR_FLOATS, PANEL and TILE_ROWS. */
+#ifndef INGOT_KERNELS_CPU_KERNEL_H
+#define INGOT_KERNELS_CPU_KERNEL_H
+
+#include "cpu_math.h"
+
+#include <stddef.h>
+#include <string.h>
+
+#define CPU_FUNCTION static __attribute__((noinline, unused))
+
+/* For loops over registers, whose counts are small constants once their function is inlined. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+enum { CACHE_LINE = 64 };
+
+/* One thread's part in a command. */
+typedef struct {
+    void *const *args;
+    uint32_t *fault;
+    char *scratch;
+    int64_t first, end; /* units */
+} Call;
+
+/* Consecutive rows of an operand or a result. */
+typedef struct {
+    int64_t batch, head, first, count;
+} Rows;
+
+/* Finds an operand's rows, as accumulators, and lists their addresses in `table`. An operand that
+ * is read where it lies has an address for each *run* of adjacent elements in each row. Any other
+ * has a run of 0: its rows are computed into `buffer`, back to back, and have one address each. */
+typedef void Fetch(const Call *call, Rows rows, void *buffer, const void **table);
+
+/* A product's epilogue, on `sums[rows.count][PANEL]`, whose first column is `column`. */
+typedef void Finish(const Call *call, Rows rows, int64_t column, const void *sums);
+
+CPU_INLINE int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+CPU_INLINE int64_t greater(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* How many parts of `size` cover `count`. */
+CPU_INLINE int64_t parts(int64_t count, int64_t size)
+{
+    return (count + size - 1) / size;
+}
+
+/* Takes room from the thread's scratch. A family's file in compiler/target adds up the same. */
+CPU_INLINE void *take(char **scratch, int64_t count, size_t size)
+{
+    void *start = *scratch;
+
+    *scratch += parts(count * (int64_t)size, CACHE_LINE) * CACHE_LINE;
+    return start;
+}
+
+/* Defines `Type name(values, count)`, which combines the values in an order that vectorises.
+ * `combination` is an expression in `left` and `right`. */
+#define DEFINE_REDUCTION(name, Type, identity, combination)                                        \
+    CPU_INLINE Type name##_pair(Type left, Type right)                                             \
+    {                                                                                              \
+        return combination;                                                                        \
+    }                                                                                              \
+                                                                                                   \
+    static inline Type name(const Type *values, int64_t count)                                     \
+    {                                                                                              \
+        Type result = identity;                                                                    \
+        int64_t i = 0;                                                                             \
+                                                                                                   \
+        if (count >= 16) {                                                                         \
+            Type lanes[16];                                                                        \
+                                                                                                   \
+            memcpy(lanes, values, sizeof(lanes));                                                  \
+            for (i = 16; i + 16 <= count; i += 16)                                                 \
+                for (int j = 0; j < 16; j++)                                                       \
+                    lanes[j] = name##_pair(lanes[j], values[i + j]);                               \
+            for (int j = 0; j < 8; j++)                                                            \
+                lanes[j] = name##_pair(lanes[j], lanes[j + 8]);                                    \
+            for (int j = 0; j < 4; j++)                                                            \
+                result = name##_pair(result, name##_pair(lanes[j], lanes[j + 4]));                 \
+        }                                                                                          \
+        for (; i < count; i++)                                                                     \
+            result = name##_pair(result, values[i]);                                               \
+        return result;                                                                             \
+    }
+
+#endif

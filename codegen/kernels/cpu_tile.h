@@ -1,0 +1,114 @@
+/* The register tile: TILE_ROWS rows of PANEL sums, which products and attention add to.
+ * One operand is a panel, [depth][PANEL]. The other is read an element at a time, through a table
+ * of addresses, so it needs no packing and a convolution needs no copy of its input. */
+#ifndef INGOT_KERNELS_CPU_TILE_H
+#define INGOT_KERNELS_CPU_TILE_H
+
+#include "cpu_vector.h"
+
+enum {
+    TILE_UNROLL = 4,
+    /* The cache lines that a tile asks for in that many steps. */
+    TILE_PREFETCHES = (PANEL * sizeof(float) + CACHE_LINE - 1) / CACHE_LINE,
+};
+
+typedef Vector Registers[TILE_ROWS][PANEL_VECTORS];
+
+typedef struct {
+    const void *const *a; /* row r's runs, from the current one, are a[r * runs] and those after */
+    int64_t runs, run;
+    int64_t skip; /* elements of the current run that earlier tiles took */
+    const float *b;
+    int64_t depth;
+    float *sums;  /* [rows][PANEL] */
+    bool resumes; /* add to the sums, rather than set them */
+
+    /* Memory to bring into the cache meanwhile, and the bytes between requests. */
+    const void *ahead;
+    int64_t ahead_step;
+} Tile;
+
+typedef void Multiply(const Tile *tile);
+
+CPU_INLINE void tile_clear(Registers sums, int rows)
+{
+    UNROLLED
+    for (int r = 0; r < rows; r++) {
+        UNROLLED
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[r][v] = (Vector){0};
+    }
+}
+
+/* sums[r] += a[r][k] * b. */
+CPU_INLINE void tile_step(Registers sums, int rows, const float *const *a, int64_t k,
+                          const float *b)
+{
+    UNROLLED
+    for (int r = 0; r < rows; r++) {
+        UNROLLED
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[r][v] += a[r][k] * ((const Vector *)b)[v];
+    }
+}
+
+CPU_INLINE void tile_store(float *to, Registers sums, int rows, bool adds)
+{
+    UNROLLED
+    for (int r = 0; r < rows; r++) {
+        UNROLLED
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            Vector *place = (Vector *)to + (ptrdiff_t)r * PANEL_VECTORS + v;
+
+            *place = adds ? *place + sums[r][v] : sums[r][v];
+        }
+    }
+}
+
+CPU_INLINE void tile_multiply(const Tile *t, int rows)
+{
+    const void *const *table = t->a;
+    const float *b = t->b;
+    int64_t ahead = 0;
+    int64_t k = t->skip;
+    Registers sums;
+
+    tile_clear(sums, rows);
+    for (int64_t left = t->depth; left > 0; table++, k = 0) {
+        const int64_t end = lesser(t->run, k + left);
+        const float *a[TILE_ROWS];
+
+        left -= end - k;
+        UNROLLED
+        for (int r = 0; r < rows; r++)
+            a[r] = table[r * t->runs];
+        for (; k + TILE_UNROLL <= end; k += TILE_UNROLL) {
+            UNROLLED
+            for (int i = 0; i < TILE_PREFETCHES; i++, ahead += t->ahead_step)
+                prefetch_far(t->ahead, ahead);
+            UNROLLED
+            for (int i = 0; i < TILE_UNROLL; i++, b += PANEL)
+                tile_step(sums, rows, a, k + i, b);
+        }
+        for (; k < end; k++, b += PANEL)
+            tile_step(sums, rows, a, k, b);
+    }
+    tile_store(t->sums, sums, rows, t->resumes);
+}
+
+#define DEFINE_MULTIPLY(rows)                                                                      \
+    CPU_FUNCTION void multiply_##rows(const Tile *tile)                                            \
+    {                                                                                              \
+        tile_multiply(tile, rows);                                                                 \
+    }
+
+_Static_assert(TILE_ROWS == 6, "there is a function for each height of tile");
+
+DEFINE_MULTIPLY(1)
+DEFINE_MULTIPLY(2)
+DEFINE_MULTIPLY(3)
+DEFINE_MULTIPLY(4)
+DEFINE_MULTIPLY(5)
+DEFINE_MULTIPLY(6)
+
+#endif

@@ -1,0 +1,116 @@
+/* Vectors of the machine's width, in the notation that GCC and Clang share. The intrinsics' headers
+ * would take longer to parse than a small model takes to compile, so the two instructions that the
+ * notation lacks are written as assembly. */
+#ifndef INGOT_KERNELS_CPU_VECTOR_H
+#define INGOT_KERNELS_CPU_VECTOR_H
+
+#include "cpu_kernel.h"
+
+#define VECTOR_OF(Type, count)                                                                     \
+    __attribute__((vector_size((count) * sizeof(Type)), aligned(sizeof(Type)), may_alias))
+
+/* A pointer to one of these may point into any array of its elements. */
+typedef float Vector VECTOR_OF(float, VECTOR_FLOATS);
+typedef float Quad VECTOR_OF(float, 4);
+typedef uint32_t Words VECTOR_OF(uint32_t, VECTOR_FLOATS);
+typedef int32_t Integers VECTOR_OF(int32_t, VECTOR_FLOATS);
+typedef uint16_t Halves VECTOR_OF(uint16_t, VECTOR_FLOATS);
+
+enum { PANEL_VECTORS = PANEL / VECTOR_FLOATS };
+
+CPU_INLINE Vector widen_f16(const Halves *x)
+{
+    Vector result = {0};
+
+#if defined(__F16C__) && VECTOR_FLOATS >= 8
+    __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*x));
+#else
+    for (int i = 0; i < VECTOR_FLOATS; i++)
+        result[i] = f16_to_f32((f16){(*x)[i]});
+#endif
+    return result;
+}
+
+CPU_INLINE Vector widen_bf16(const Halves *x)
+{
+    Words words;
+
+#if defined(__AVX2__) && VECTOR_FLOATS >= 8
+    __asm__("vpmovzxwd %1, %0" : "=v"(words) : "m"(*x));
+#else
+    words = __builtin_convertvector(*x, Words);
+#endif
+    return (Vector)(words << 16);
+}
+
+/* Of words below 2^31. */
+CPU_INLINE Vector words_to_floats(Words x)
+{
+    return __builtin_convertvector((Integers)x, Vector);
+}
+
+CPU_INLINE float vector_sum(Vector x)
+{
+    Quad sum = {x[0], x[1], x[2], x[3]};
+
+    UNROLLED
+    for (int i = 4; i < VECTOR_FLOATS; i += 4)
+        sum += (Quad){x[i], x[i + 1], x[i + 2], x[i + 3]};
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* Neither faults, wherever the address falls. */
+CPU_INLINE void prefetch_near(const void *base, int64_t bytes)
+{
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 3);
+}
+
+CPU_INLINE void prefetch_far(const void *base, int64_t bytes)
+{
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
+}
+
+CPU_INLINE void transpose_quads(float *to, int64_t stride, Quad a, Quad b, Quad c, Quad d)
+{
+    const Quad ab_low = {a[0], b[0], a[1], b[1]};
+    const Quad ab_high = {a[2], b[2], a[3], b[3]};
+    const Quad cd_low = {c[0], d[0], c[1], d[1]};
+    const Quad cd_high = {c[2], d[2], c[3], d[3]};
+
+    *(Quad *)to = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    *(Quad *)(to + stride) = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    *(Quad *)(to + 2 * stride) = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    *(Quad *)(to + 3 * stride) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
+/* to[j * stride + i] = rows[i][skip + j], for i below `count` and j below `length`. */
+CPU_FUNCTION void transpose(float *to, int64_t stride, const void *const *rows, int64_t count,
+                            int64_t skip, int64_t length)
+{
+    const int64_t whole_count = count & ~3;
+    const int64_t whole_length = length & ~3;
+
+    for (int64_t i = 0; i < whole_count; i += 4) {
+        const Quad *a = (const Quad *)((const float *)rows[i] + skip);
+        const Quad *b = (const Quad *)((const float *)rows[i + 1] + skip);
+        const Quad *c = (const Quad *)((const float *)rows[i + 2] + skip);
+        const Quad *d = (const Quad *)((const float *)rows[i + 3] + skip);
+
+        for (int64_t j = 0; j < whole_length; j += 4)
+            transpose_quads(to + j * stride + i, stride, *a++, *b++, *c++, *d++);
+    }
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t j = i < whole_count ? whole_length : 0; j < length; j++)
+            to[j * stride + i] = ((const float *)rows[i])[skip + j];
+}
+
+/* Makes up to PANEL rows the columns of `panel[length][PANEL]`; its other columns become zeros. */
+CPU_INLINE void pack_panel(float *panel, const void *const *rows, int64_t count, int64_t skip,
+                           int64_t length)
+{
+    if (count < PANEL)
+        memset(panel, 0, (size_t)length * PANEL * sizeof(float));
+    transpose(panel, PANEL, rows, count, skip, length);
+}
+
+#endif
