@@ -264,3 +264,11 @@ void file_rename(const char *from, const char *to)
     if (rename(from, to) != 0)
         fail_writing(to);
 }
+
+void file_make_executable(const char *path)
+{
+    struct stat status;
+
+    if (stat(path, &status) != 0 || chmod(path, status.st_mode | (status.st_mode & 0444) >> 2) != 0)
+        fail_writing(path);
+}

@@ -52,6 +52,7 @@ void draft_commit(Draft *d);
 void file_write(Arena *a, const char *path, const void *data, size_t bytes);
 void file_write_text(Arena *a, const char *path, const char *text);
 void file_rename(const char *from, const char *to);
+void file_make_executable(const char *path); /* for whoever may read it */
 
 /* Paths as text. */
 const char *path_join(Arena *a, const char *folder, const char *name); /* `name`, if absolute */

@@ -21,6 +21,12 @@ Compilation *driver_load(Arena *a, const Options *options);
 /* Runs the passes, which rewrite `graph`, and the planner. Compiles nothing and reads no weight. */
 void driver_plan(Compilation *c);
 
+/* Writes a file into the --dump folder, if there is one. */
+void driver_dump(const Compilation *c, const char *name, const char *text);
+
+/* Fails if the model reads weights and the options offer none. */
+void driver_require_weights(const Compilation *c);
+
 /* Prepares the weights that the plan asks for, into one file. */
 void driver_write_weights(const Compilation *c, const char *path);
 
@@ -31,6 +37,6 @@ void driver_build(const Compilation *c, const char *folder);
 /* Builds into a scratch folder of the cache, which is removed at exit, and returns the folder. */
 const char *driver_build_scratch(const Compilation *c);
 
-bool driver_has_gpu(void);
+int driver_gpu_capability(void); /* of the first GPU: 90 for an H100, 0 for none */
 
 #endif

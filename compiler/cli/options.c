@@ -1,0 +1,135 @@
+/* The flags that describe a program, which every subcommand that compiles one shares. */
+#include "cli/cli.h"
+
+#include "driver/driver.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_GROUP = 128, NAME_LIMIT = 200 };
+
+const Flag shared_flags[] = {
+    {"--weights", "FILE|DIR", "a safetensors file, or a Hugging Face folder"},
+    {"--random-weights", NULL, "seeded random weights, for benchmarks and tests"},
+    {"--seed", "N", "of random weights and inputs (default 0)"},
+    {"--config", "FILE", "sizes as JSON (default: config.json beside the weights)"},
+    {"-D", "NAME=VALUE", "replaces the value of a `dim`"},
+    {"--target", "cuda|cpu", "default: cuda where a GPU is present"},
+    {"--arch", "NAME[,NAME]", "such as sm_90a,sm_80 (default: this machine's)"},
+    {"--dtype", "f32|f16|bf16", "storage of weights and activations (default: the checkpoint's)"},
+    {"--quantize", "int8|int4|int2[:GROUP]", "quantizes the weights of products"},
+    {"--memory-limit", "SIZE", "refuses a plan that needs more, such as 512M or 2GB"},
+    {"--tuning", "FILE", "takes the kernels that `ingot tune` chose"},
+    {"--name", "NAME", "of the program (default: the model file's stem)"},
+    {"--guard", NULL, "fences every buffer, and names a kernel that overruns one"},
+    {"--no-fusion", NULL, "a kernel for each operation"},
+    {"--dump", "DIR", "writes the graph after each pass, and each CUDA kernel"},
+    {0},
+};
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static const char *read_name(Arena *a, const Args *args)
+{
+    const char *given = args_text(args, "--name");
+    const char *name = text_as_identifier(a, given ? given : path_stem(a, args->operand));
+    const bool reserved =
+        strcmp(name, "ingot") == 0 || starts_with(name, "ingot_") || strcasestr(name, "makefile");
+
+    if (given && strcmp(given, name) != 0)
+        usage_error(args, "--name needs a C identifier that starts with a letter, not '%s'", given);
+    if (strlen(name) > NAME_LIMIT || (given && reserved))
+        usage_error(args, "a program cannot be named '%s'; choose another with --name", name);
+    return reserved ? arena_format(a, "the_%s", name) : name;
+}
+
+static Target read_target(Arena *a, const Args *args)
+{
+    const char *kind = args_text(args, "--target"), *archs = args_text(args, "--arch");
+
+    if (kind && strcmp(kind, "cuda") != 0 && strcmp(kind, "cpu") != 0)
+        usage_error(args, "--target is cuda or cpu, not '%s'", kind);
+    if (kind ? strcmp(kind, "cpu") == 0 : archs && !starts_with(archs, "sm_"))
+        return target_create(a, TARGET_CPU, archs);
+    if (archs)
+        return target_create(a, TARGET_CUDA, archs);
+
+    const int capability = driver_gpu_capability();
+    const Machine *present =
+        capability < 80
+            ? NULL
+            : target_create(a, TARGET_CUDA, capability == 90 ? "sm_90a" : "sm_80").machines[0];
+    return target_create(a, present || kind ? TARGET_CUDA : TARGET_CPU,
+                         present ? present->name : NULL);
+}
+
+static DType read_storage(const Args *args)
+{
+    const char *text = args_text(args, "--dtype");
+    const DType t = text ? dtype_named(text) : DT_NONE;
+
+    if (text && t != DT_F32 && !dtype_is_half(t))
+        usage_error(args, "--dtype is f32, f16 or bf16, not '%s'", text);
+    return t;
+}
+
+static QuantFormat read_quantization(const Args *args)
+{
+    const char *text = args_text(args, "--quantize");
+
+    if (!text)
+        return (QuantFormat){0};
+    if (starts_with(text, "int") && text[3] && strchr("842", text[3])) {
+        const int bits = text[3] - '0';
+        QuantFormat format = {bits, bits == 8 ? 0 : DEFAULT_GROUP, false};
+        char *end = (char *)text + 4;
+
+        if (*end == ':' && isdigit((unsigned char)end[1]))
+            format.group = strtoll(end + 1, &end, 10);
+        if (!*end && format.group <= MAX_ELEMENTS)
+            return format;
+    }
+    usage_error(args, "--quantize is int8, int4 or int2, with an optional :GROUP, not '%s'", text);
+}
+
+static TextList read_defines(Arena *a, const Args *args)
+{
+    const TextList defines = args_all(a, args, "-D");
+
+    for (int i = 0; i < defines.count; i++) {
+        const char *text = defines.items[i], *equals = strchr(text, '=');
+
+        if (!equals || equals == text || !equals[1])
+            usage_error(args, "-D needs NAME=VALUE, not '%s'", text);
+    }
+    return defines;
+}
+
+Options args_options(Arena *a, const Args *args)
+{
+    Options o = {
+        .model = args->operand,
+        .name = read_name(a, args),
+        .weights = args_text(args, "--weights"),
+        .random_weights = args_has(args, "--random-weights"),
+        .seed = (uint64_t)args_integer(args, "--seed", 0, 0),
+        .config = args_text(args, "--config"),
+        .defines = read_defines(a, args),
+        .storage = read_storage(args),
+        .quantize = read_quantization(args),
+        .memory_limit = args_size(args, "--memory-limit", 0),
+        .tuning = args_text(args, "--tuning"),
+        .dump_folder = args_text(args, "--dump"),
+        .unfused = args_has(args, "--no-fusion"),
+        .guard = args_has(args, "--guard"),
+    };
+
+    if (o.weights && o.random_weights)
+        usage_error(args, "give --weights or --random-weights, not both");
+    o.target = read_target(a, args);
+    return o;
+}

@@ -1,0 +1,65 @@
+/* ingot run: builds a model in the cache, and hands its own flags to the executable. */
+#include "cli/cli.h"
+
+#include "driver/driver.h"
+#include "driver/jobs.h"
+
+static const Flag flags[] = {
+    {"--entry", "NAME", "which entry to call, if there are several"},
+    {"--input", "FILE|NAME=FILE", "a safetensors file of inputs, or one input's npy file"},
+    {"--output", "FILE", "writes the results as safetensors instead of printing them"},
+    {"--repeat", "N", "calls N times; state carries over"},
+    {"--load-state", "FILE", "starts from saved state"},
+    {"--save-state", "FILE", "saves the state after the last call"},
+    {"--bench", NULL, "times the entry"},
+    {"--profile", NULL, "times each kernel"},
+    {"--trace", "FILE", "writes the profile as a Chrome trace"},
+    {"--describe", NULL, "lists the entries and the memory"},
+    {"--json", NULL, "prints those reports as JSON"},
+    {"--threads", "N", "of the CPU target"},
+    {"--device", "N", "the GPU's ordinal"},
+    {"--sequential", NULL, "launches kernels one by one, for profilers"},
+    {0},
+};
+
+static bool is_for_executable(const Flag *flag)
+{
+    for (const Flag *own = flags; own->name; own++)
+        if (own == flag)
+            return true;
+    return false;
+}
+
+static int run(Arena *a, const Args *args)
+{
+    const Options options = args_options(a, args);
+    Compilation *c = driver_load(a, &options);
+    TextList command = {0};
+
+    driver_plan(c);
+    list_push(a, &command, path_join(a, driver_build_scratch(c), options.name));
+    for (int i = 0; i < args->given.count; i++) {
+        const GivenFlag given = args->given.items[i];
+
+        if (!is_for_executable(given.flag))
+            continue;
+        list_push(a, &command, given.flag->name);
+        if (given.value)
+            list_push(a, &command, given.value);
+    }
+    list_push(a, &command, NULL);
+    return command_run(command.items);
+}
+
+const Subcommand run_subcommand = {
+    .name = "run",
+    .operand = "MODEL",
+    .summary = "compile a model and run it",
+    .examples = "ingot run model.ingot --weights checkpoint/ --input x=x.npy\n"
+                "ingot run model.ingot --weights checkpoint/ --input in.safetensors "
+                "--output out.safetensors\n"
+                "ingot run model.ingot --random-weights --dtype f16 --bench\n",
+    .flags = flags,
+    .compiles = true,
+    .run = run,
+};

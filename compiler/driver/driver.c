@@ -1,0 +1,110 @@
+/* The pipeline, as far as the plan. build.c takes it from there. */
+#include "driver/driver.h"
+
+#include "driver/tuning.h"
+#include "lang/lang.h"
+#include "weights/weights.h"
+
+#include <string.h>
+
+static const Config *find_config(Arena *a, const Options *o)
+{
+    if (o->config)
+        return config_read(a, file_is_folder(o->config) ? path_join(a, o->config, "config.json")
+                                                        : o->config);
+    if (!o->weights)
+        return NULL;
+
+    const char *folder = file_is_folder(o->weights) ? o->weights : path_folder(a, o->weights);
+    const char *path = path_join(a, folder, "config.json");
+    return file_exists(path) ? config_read(a, path) : NULL;
+}
+
+static const Define *split_defines(Arena *a, TextList texts)
+{
+    Define *defines = arena_array(a, Define, texts.count);
+
+    for (int i = 0; i < texts.count; i++) {
+        const size_t length = strcspn(texts.items[i], "=");
+
+        defines[i] = (Define){arena_text(a, texts.items[i], length), texts.items[i] + length + 1};
+    }
+    return defines;
+}
+
+static void dump_graph(void *context, int number, const char *pass, const char *text)
+{
+    const Compilation *c = context;
+
+    driver_dump(c, arena_format(c->arena, "%02d-%s.txt", number, pass), text);
+}
+
+Compilation *driver_load(Arena *a, const Options *options)
+{
+    Compilation *c = arena_new(a, Compilation);
+
+    *c = (Compilation){.arena = a, .options = *options};
+    if (options->weights)
+        c->checkpoint = checkpoint_open(a, options->weights);
+    if (!options->storage)
+        c->options.storage = c->checkpoint ? checkpoint_float_type(c->checkpoint) : DT_F32;
+
+    const LangOptions lang = {
+        .path = options->model,
+        .defines = split_defines(a, options->defines),
+        .define_count = options->defines.count,
+        .config = find_config(a, options),
+        .checkpoint = c->checkpoint,
+        .storage = c->options.storage,
+    };
+    c->graph = lang_evaluate(a, &lang);
+    return c;
+}
+
+void driver_plan(Compilation *c)
+{
+    const Options *o = &c->options;
+    const PassOptions passes = {
+        .target = o->target,
+        .storage = o->storage,
+        .quantize = o->quantize,
+        .unfused = o->unfused,
+        .dump = o->dump_folder ? dump_graph : NULL,
+        .dump_context = c,
+    };
+    Tuning *tuning = o->tuning ? tuning_read(c->arena, o->tuning) : NULL;
+    const PlanOptions plan = {
+        .memory_limit = o->memory_limit,
+        .guard = o->guard,
+        .choose = tuning ? tuning_choose : NULL,
+        .choose_context = tuning,
+    };
+
+    c->program = passes_run(c->graph, &passes);
+    c->plan = plan_create(c->arena, c->program, &plan);
+    if (tuning)
+        tuning_report_misses(tuning);
+}
+
+void driver_dump(const Compilation *c, const char *name, const char *text)
+{
+    if (!c->options.dump_folder)
+        return;
+    folder_create(c->arena, c->options.dump_folder);
+    file_write_text(c->arena, path_join(c->arena, c->options.dump_folder, name), text);
+}
+
+void driver_require_weights(const Compilation *c)
+{
+    if (c->checkpoint || c->options.random_weights || !c->graph->weights.count)
+        return;
+
+    const Weight *w = c->graph->weights.items[0];
+    fail_at(w->loc, "the model reads '%s'; give --weights FILE|DIR or --random-weights", w->path);
+}
+
+void driver_write_weights(const Compilation *c, const char *path)
+{
+    driver_require_weights(c);
+    weights_write(c->plan, &(WeightSource){c->checkpoint, c->options.seed}, path);
+}

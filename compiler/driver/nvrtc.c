@@ -1,0 +1,296 @@
+#include "driver/nvrtc.h"
+
+#include "base/embedded.h"
+
+#include "driver/cache.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+void cuda_emit_kernel(Writer *w, const Kernel *k, const Machine *m, const Solution *s)
+    __attribute__((weak));
+#define TEMPLATES "codegen/kernels/"
+
+/* Versions are 100 * major + minor. */
+enum { OLDEST_VERSION = 1200, FIRST_WITH_OWN_CACHE = 1209 };
+
+typedef struct NvrtcProgram NvrtcProgram;
+
+/* Each function returns 0 for success. */
+static struct {
+    int (*Version)(int *major, int *minor);
+    const char *(*GetErrorString)(int result);
+    int (*CreateProgram)(NvrtcProgram **program, const char *source, const char *name, int count,
+                         const char *const *headers, const char *const *names);
+    int (*CompileProgram)(NvrtcProgram *program, int count, const char *const *flags);
+    int (*GetProgramLogSize)(NvrtcProgram *program, size_t *bytes);
+    int (*GetProgramLog)(NvrtcProgram *program, char *log);
+    int (*GetCUBINSize)(NvrtcProgram *program, size_t *bytes);
+    int (*GetCUBIN)(NvrtcProgram *program, char *cubin);
+    int (*GetPTXSize)(NvrtcProgram *program, size_t *bytes);
+    int (*GetPTX)(NvrtcProgram *program, char *ptx);
+
+    int version;  /* 0 until loaded */
+    CacheKey key; /* of the library and the templates */
+} nvrtc;
+
+/* Finding the library. */
+
+/* The last match, which is the newest of several versions. */
+static void *open_matching(const char *pattern)
+{
+    void *library = NULL;
+    glob_t found;
+
+    if (glob(pattern, 0, NULL, &found) != 0)
+        return NULL;
+    for (size_t i = found.gl_pathc; i > 0 && !library; i--)
+        library = dlopen(found.gl_pathv[i - 1], RTLD_LAZY);
+    globfree(&found);
+    return library;
+}
+
+static void *open_in_toolkit(Arena *a, const char *root)
+{
+    static const char *const folders[] = {"lib64", "lib",
+                                          "lib/python3*/site-packages/nvidia/*/lib"};
+    void *library = NULL;
+
+    for (int i = 0; root && *root && i < COUNT(folders) && !library; i++)
+        library = open_matching(arena_format(a, "%s/%s/libnvrtc.so.[0-9][0-9]", root, folders[i]));
+    return library;
+}
+
+static void *open_beside_nvcc(Arena *a)
+{
+    char *folders = arena_format(a, "%s", getenv("PATH") ? getenv("PATH") : "");
+
+    for (const char *folder; (folder = strsep(&folders, ":"));)
+        if (*folder == '/' && file_exists(path_join(a, folder, "nvcc")))
+            return open_in_toolkit(a, path_join(a, folder, ".."));
+    return NULL;
+}
+
+static void *open_library(Arena *a)
+{
+    static const char *const names[] = {"libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"};
+    const char *const roots[] = {"/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda",
+                                 getenv("CONDA_PREFIX"), getenv("VIRTUAL_ENV")};
+    const char *chosen = getenv("INGOT_NVRTC");
+    void *library;
+
+    if (chosen && *chosen) {
+        if (!(library = dlopen(chosen, RTLD_LAZY)))
+            fail("cannot load NVRTC from INGOT_NVRTC: %s", dlerror());
+        return library;
+    }
+    if ((library = open_in_toolkit(a, getenv("CUDA_HOME"))) ||
+        (library = open_in_toolkit(a, getenv("CUDA_PATH"))) || (library = open_beside_nvcc(a)))
+        return library;
+    for (int i = 0; i < COUNT(names); i++)
+        if ((library = dlopen(names[i], RTLD_LAZY)))
+            return library;
+    for (int i = 0; i < COUNT(roots); i++)
+        if ((library = open_in_toolkit(a, roots[i])))
+            return library;
+    fail("building for CUDA needs NVRTC (libnvrtc.so), and none was found; install the CUDA "
+         "toolkit, set CUDA_HOME or INGOT_NVRTC, or build with --target cpu");
+}
+
+static void bind(void *library, const char *name, void *function)
+{
+    void *symbol = dlsym(library, name);
+
+    if (!symbol)
+        fail("the NVRTC library has no %s; CUDA 12 or later is needed", name);
+    memcpy(function, &symbol, sizeof symbol);
+}
+
+#define BIND(library, name) bind(library, "nvrtc" #name, &nvrtc.name)
+
+static bool is_template(const Embedded *file)
+{
+    return strncmp(file->path, TEMPLATES, strlen(TEMPLATES)) == 0;
+}
+
+/* The version number leaves out the patch level, so the file's size and time stand for that. */
+static CacheKey toolchain_key(const char *library_path)
+{
+    struct stat status = {0};
+
+    stat(library_path, &status);
+
+    const int64_t identity[] = {nvrtc.version, status.st_size, status.st_mtime};
+    CacheKey key = cache_key_bytes((CacheKey){0}, identity, sizeof identity);
+
+    for (const Embedded *file = embedded_files; file->path; file++)
+        if (is_template(file))
+            key = cache_key_text(cache_key_text(key, file->path), file->text);
+    return key;
+}
+
+void nvrtc_require(Arena *a)
+{
+    if (nvrtc.version)
+        return;
+
+    void *library = open_library(a);
+    const struct link_map *loaded;
+    int major = 0, minor = 0;
+
+    BIND(library, Version);
+    BIND(library, GetErrorString);
+    BIND(library, CreateProgram);
+    BIND(library, CompileProgram);
+    BIND(library, GetProgramLogSize);
+    BIND(library, GetProgramLog);
+    BIND(library, GetCUBINSize);
+    BIND(library, GetCUBIN);
+    BIND(library, GetPTXSize);
+    BIND(library, GetPTX);
+    dlinfo(library, RTLD_DI_LINKMAP, &loaded);
+    nvrtc.Version(&major, &minor);
+    nvrtc.version = 100 * major + minor;
+    if (nvrtc.version < OLDEST_VERSION)
+        fail("'%s' is from CUDA %d.%d; 12 or later is needed", loaded->l_name, major, minor);
+    nvrtc.key = toolchain_key(loaded->l_name);
+
+    /* NVRTC asks for this by its bare name, which the loader may not know where to find. */
+    dlopen(arena_format(a, "%s/libnvrtc-builtins.so.%d.%d", path_folder(a, loaded->l_name), major,
+                        minor),
+           RTLD_LAZY);
+}
+
+/* Compiling. A job's output, which is also its cache entry, is the log and the PTX, each
+ * terminated, and then the cubin. */
+
+typedef struct {
+    Arena *arena;
+    Image *image;
+    TextList flags;
+    CacheKey key;
+} Request;
+
+static Bytes fetch(Arena *a, NvrtcProgram *program, int (*get_size)(NvrtcProgram *, size_t *),
+                   int (*get)(NvrtcProgram *, char *))
+{
+    size_t count = 0;
+
+    get_size(program, &count);
+
+    char *data = arena_alloc(a, count + 1, 1);
+    get(program, data);
+    return (Bytes){data, count};
+}
+
+/* Every executable embeds its PTX, of which comments and padding are a good part. */
+static void print_compact(char *ptx)
+{
+    for (char *line; (line = strsep(&ptx, "\n"));) {
+        line += strspn(line, " \t");
+        if (*line && strncmp(line, "//", 2) != 0)
+            puts(line);
+    }
+}
+
+static NvrtcProgram *create_program(Arena *a, const Image *image)
+{
+    TextList texts = {0}, names = {0};
+    NvrtcProgram *program;
+
+    for (const Embedded *file = embedded_files; file->path; file++) {
+        if (is_template(file)) {
+            list_push(a, &texts, file->text);
+            list_push(a, &names, path_name(file->path));
+        }
+    }
+
+    const int result =
+        nvrtc.CreateProgram(&program, image->source, arena_format(a, "%s.cu", image->kernel->name),
+                            texts.count, texts.items, names.items);
+    if (result)
+        fail("NVRTC: %s", nvrtc.GetErrorString(result));
+    return program;
+}
+
+static void compile(void *context)
+{
+    const Request *r = context;
+    NvrtcProgram *program = create_program(r->arena, r->image);
+    const int result = nvrtc.CompileProgram(program, r->flags.count, r->flags.items);
+    const char *log = fetch(r->arena, program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog).data;
+
+    /* ptxas only remarks on this, but such a kernel runs at a fraction of its speed. */
+    if (result || strstr(log, "instructions are serialized")) {
+        fprintf(stderr, "%s%s\n", log,
+                result ? nvrtc.GetErrorString(result) : "its wgmma instructions do not overlap");
+        exit(1);
+    }
+
+    const Bytes cubin = fetch(r->arena, program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
+    fwrite(log, 1, strlen(log) + 1, stdout);
+    print_compact((char *)fetch(r->arena, program, nvrtc.GetPTXSize, nvrtc.GetPTX).data);
+    putchar('\0');
+    fwrite(cubin.data, 1, cubin.count, stdout);
+}
+
+static void unpack(Arena *a, Image *image, Bytes packed)
+{
+    image->log = packed.data;
+    image->ptx = image->log + strlen(image->log) + 1;
+
+    const char *cubin = image->ptx + strlen(image->ptx) + 1;
+    image->cubin.count = packed.count - (size_t)(cubin - packed.data);
+    image->cubin.data = arena_copy(a, cubin, image->cubin.count); /* aligned, for the driver */
+}
+
+static void accept(void *context, const Job *job)
+{
+    const Request *r = context;
+
+    if (!job->succeeded) {
+        r->image->log = job->errors.count ? job->errors.data : "NVRTC was ended by a signal\n";
+        return;
+    }
+    cache_put(r->arena, r->key, job->output);
+    unpack(r->arena, r->image, job->output);
+}
+
+static TextList flags_for(Arena *a, const Machine *m)
+{
+    TextList flags = {0};
+
+    list_push(a, &flags, arena_format(a, "--gpu-architecture=%s", m->name));
+    list_push(a, &flags, "--std=c++17");
+    list_push(a, &flags, "--ptxas-options=--verbose");
+    if (nvrtc.version >= FIRST_WITH_OWN_CACHE)
+        list_push(a, &flags, "--no-cache"); /* which would start the driver in every job */
+    return flags;
+}
+
+Image *nvrtc_compile(Jobs *jobs, const Kernel *k, const Machine *m, const Solution *s)
+{
+    Arena *a = jobs->arena;
+    Request *r = arena_new(a, Request);
+    Image *image = arena_new(a, Image);
+    Writer source = {.arena = a};
+
+    nvrtc_require(a);
+    cuda_emit_kernel(&source, k, m, s);
+    *image = (Image){.kernel = k, .machine = m, .solution = s, .source = writer_text(&source)};
+    *r = (Request){a, image, flags_for(a, m), cache_key_text(nvrtc.key, image->source)};
+    for (int i = 0; i < r->flags.count; i++)
+        r->key = cache_key_text(r->key, r->flags.items[i]);
+
+    const Bytes cached = cache_get(a, r->key);
+    if (cached.data)
+        unpack(a, image, cached);
+    else
+        image->job = jobs_add(jobs, (Job){.work = compile, .done = accept, .context = r});
+    return image;
+}
