@@ -22,6 +22,8 @@ typedef enum {
 
 #define VAR_BIT(var) (UINT32_C(1) << (var))
 
+enum { MAX_TERMS = 64 }; /* of a sum, which has the most operands */
+
 typedef enum {
     /* Indices. */
     EX_VAR,     /* `var`, from 0 to `high` */
@@ -46,8 +48,8 @@ typedef struct Expr {
     ExprKind kind;
     DType dtype; /* DT_NONE for an index. Never a 16-bit float: those load as f32, and are made
                     by a cast or bitcast whose `via` names them */
-    DType via;   /* of a cast: the type rounded to. Of a bitcast: the 16-bit float, if either
-                    side is one. Of a load: the type in memory */
+    DType via;   /* of a cast: the type rounded to. Of a bitcast: the floating type on one
+                    side. Of a load: the type in memory */
     int operand_count;
     const struct Expr *const *operands;
     const int64_t *factors;
@@ -63,6 +65,8 @@ typedef struct Expr {
     uint32_t vars; /* VAR_BIT of every variable it depends on; a stage depends on the row */
     bool loads;    /* depends on memory */
     bool late;     /* depends on an accumulator or a stage */
+    bool faults;   /* can raise a fault */
+    int depth;     /* of nesting */
     int id;        /* unique, and greater than every operand's */
 } Expr;
 
@@ -92,6 +96,9 @@ bool index_stride(const Expr *x, Var var, int64_t *stride);
 int64_t index_alignment(const Expr *x,
                         uint32_t ignored_vars); /* divides the other terms; 0 if none */
 
+/* Whether a chunk's lanes address neighbouring elements, from a multiple of `lanes`. */
+bool index_is_adjacent(const Expr *x, int lanes);
+
 /* The value of an index that depends on no memory, given each variable's. */
 int64_t index_evaluate(const Expr *x, const int64_t vars[VAR_COUNT]);
 
@@ -99,6 +106,7 @@ int64_t index_evaluate(const Expr *x, const int64_t vars[VAR_COUNT]);
 DType expr_type(DType t); /* the type in which a kernel holds a `t` */
 const Expr *expr_const(ExprPool *p, DType t, Scalar value);
 const Expr *expr_index(ExprPool *p, const Expr *index, DType t);
+const Expr *expr_below(ExprPool *p, const Expr *index);
 const Expr *expr_within(ExprPool *p, const Expr *index, int64_t extent); /* 0 <= index < extent */
 const Expr *expr_map(ExprPool *p, Fn fn, const Expr *const *operands);
 const Expr *expr_binary(ExprPool *p, Fn fn, const Expr *a, const Expr *b);
@@ -110,9 +118,12 @@ const Expr *expr_product(ExprPool *p, DType t, const Expr *index);
 const Expr *expr_stage(ExprPool *p, DType t, int stage);
 const Expr *expr_fold(ExprPool *p, Fn combine, const Expr *x, const Expr *counter);
 
-/* The one expression equal to `parts`, unsimplified; it fills in `vars`, `loads`, `late` and `id`.
+/* The one expression equal to `parts`, unsimplified; it fills in `vars` and what follows.
  */
 const Expr *expr_intern(ExprPool *p, const Expr *parts);
+
+/* The field of the union that `x` uses, as an integer; 0 if it uses none. */
+int64_t expr_attribute(const Expr *x);
 
 /* Appends the subexpressions of `x` that are not yet in `seen`, operands first. */
 void expr_collect(Arena *a, const Expr *x, Table *seen, ExprList *list);
