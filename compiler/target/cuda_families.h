@@ -4,9 +4,9 @@
 
 #include "target/target.h"
 
-extern const Family rows_family;
+extern const Family map_family, rows_family;
 
 /* For an array's initialiser. Among solutions of equal cost, the earlier family's wins. */
-#define CUDA_FAMILIES &rows_family
+#define CUDA_FAMILIES &map_family, &rows_family
 
 #endif

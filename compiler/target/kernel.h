@@ -69,7 +69,7 @@ typedef struct {
     int panel;
     int bits; /* 0 unless quantized */
     int64_t group, groups;
-    int codes, scales, zeros; /* arguments; zeros may be NO_ARG */
+    int codes, scales, zeros; /* arguments, or NO_ARG; an unquantized weight is `codes` */
 } WeightLayout;
 
 /* The convolution whose im2col matrix a product's `a` is: k runs over taps, then channels. */

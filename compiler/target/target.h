@@ -31,6 +31,9 @@ typedef struct {
 /* `archs` is --arch: names with commas between, or NULL for the default. */
 Target target_create(Arena *a, TargetKind kind, const char *archs);
 
+/* The best machine that a GPU of this compute capability can run; NULL if it is too old. */
+const Machine *cuda_machine_for(int capability);
+
 /* A TMA descriptor that a kernel takes by value. Dimensions go from the innermost. */
 typedef struct {
     const char *name; /* its member in the kernel's structure */

@@ -1,0 +1,282 @@
+/* What can be read off a kernel: its identity, its description and the work it does. */
+#include "target/kernel.h"
+
+#include "base/checked.h"
+
+/* One walk over everything in a kernel, which lists its expressions and spells out the rest. */
+typedef struct {
+    Writer text;
+    ExprList expressions;
+    Table numbers; /* from an expression's id to its place in the list */
+} Walk;
+
+static void walk_numbers(Walk *w, const int64_t *numbers, int count)
+{
+    for (int i = 0; i < count; i++)
+        emit(&w->text, " %" PRId64, numbers[i]);
+}
+
+#define WALK(w, ...) walk_numbers(w, (int64_t[]){__VA_ARGS__}, COUNT(((int64_t[]){__VA_ARGS__})))
+
+/* Spells an expression out when it is first met, and gives its number afterwards. */
+static void walk_expr(Walk *w, const Expr *x)
+{
+    Arena *a = w->text.arena;
+
+    if (!x) {
+        emit(&w->text, " -");
+        return;
+    }
+
+    void **number = table_slot(a, &w->numbers, &x->id, sizeof x->id);
+    if (*number) {
+        emit(&w->text, " #%d", *(int *)*number);
+        return;
+    }
+    emit(&w->text, " (");
+    WALK(w, x->kind, x->dtype, x->via, expr_attribute(x), x->low, x->high);
+    walk_numbers(w, x->factors, x->factors ? x->operand_count : 0);
+    for (int i = 0; i < x->operand_count; i++)
+        walk_expr(w, x->operands[i]);
+    emit(&w->text, ")");
+    *number = arena_copy(a, &w->expressions.count, sizeof(int));
+    list_push(a, &w->expressions, x);
+}
+
+static void walk_body(Walk *w, const Body *b)
+{
+    WALK(w, b->rows, b->chunks, b->lanes, b->stages.count, b->stores.count);
+    for (int i = 0; i < b->stages.count; i++) {
+        WALK(w, b->stages.items[i].combine);
+        walk_expr(w, b->stages.items[i].value);
+    }
+    for (int i = 0; i < b->stores.count; i++) {
+        const Store *s = &b->stores.items[i];
+
+        WALK(w, s->arg, s->fault, s->per_row);
+        walk_expr(w, s->index);
+        walk_expr(w, s->value);
+        walk_expr(w, s->guard);
+    }
+}
+
+static void walk_product(Walk *w, const Product *p)
+{
+    const WeightLayout *l = &p->layout;
+    const Im2col *c = &p->im2col;
+
+    WALK(w, p->batch, p->m, p->n, p->k, p->dtype, p->b_is_weight, p->chunk_width);
+    WALK(w, l->panel, l->bits, l->group, l->codes, l->scales, l->zeros);
+    WALK(w, c->spatial, c->input, c->images, c->channels);
+    for (int i = 0; i < c->spatial; i++)
+        WALK(w, c->size[i], c->axes[i].taps, c->axes[i].stride, c->axes[i].dilation,
+             c->axes[i].before, c->axes[i].after);
+    walk_expr(w, p->a.value);
+    walk_expr(w, p->b.value);
+    walk_expr(w, p->b_matrix);
+    walk_body(w, &p->prologue);
+    for (int i = 0; i < p->segments.count; i++) {
+        WALK(w, p->segments.items[i].first);
+        walk_body(w, &p->segments.items[i].body);
+    }
+}
+
+static void walk_attention(Walk *w, const Attention *t)
+{
+    const Expr *parts[] = {t->q.value, t->k.value, t->v.value, t->mask,
+                           t->bias,    t->length,  t->offset};
+
+    WALK(w, t->batch, t->heads, t->kv_heads, t->queries, t->keys, t->size, t->value_size, t->dtype,
+         t->output);
+    emit(&w->text, " %a", t->scale);
+    for (int i = 0; i < COUNT(parts); i++)
+        walk_expr(w, parts[i]);
+}
+
+static Walk walk_kernel(Arena *a, const Kernel *k)
+{
+    Walk w = {.text = {.arena = a}};
+    const Sequence *s = &k->sequence;
+
+    WALK(&w, k->kind, k->args.count);
+    for (int i = 0; i < k->args.count; i++) {
+        const Arg *arg = &k->args.items[i];
+
+        WALK(&w, arg->dtype, arg->count, arg->read, arg->written, arg->constant);
+    }
+    switch (k->kind) {
+    case KERNEL_ROWS:
+        walk_body(&w, &k->body);
+        break;
+    case KERNEL_PRODUCT:
+        walk_product(&w, &k->product);
+        break;
+    case KERNEL_ATTENTION:
+        walk_attention(&w, &k->attention);
+        break;
+    case KERNEL_SCAN:
+    case KERNEL_SORT:
+        WALK(&w, s->rows, s->length, s->keep, s->combine, s->descending, s->output);
+        walk_expr(&w, s->x);
+        break;
+    }
+    return w;
+}
+
+ExprList kernel_expressions(Arena *a, const Kernel *k)
+{
+    return walk_kernel(a, k).expressions;
+}
+
+const char *kernel_signature(Arena *a, const Kernel *k)
+{
+    return walk_kernel(a, k).text.text;
+}
+
+static const char *product_summary(Arena *a, const Product *p)
+{
+    Writer w = {.arena = a};
+
+    if (p->im2col.spatial)
+        emit(&w, "conv ");
+    if (p->batch > 1)
+        emit(&w, "%" PRId64 " of ", p->batch);
+    emit(&w, "%" PRId64 "x%" PRId64 "x%" PRId64 " %s", p->m, p->n, p->k, dtype_name(p->dtype));
+    if (p->layout.bits)
+        emit(&w, " int%d", p->layout.bits);
+    return w.text;
+}
+
+const char *kernel_summary(Arena *a, const Kernel *k)
+{
+    const Attention *t = &k->attention;
+    const Body *b = &k->body;
+
+    switch (k->kind) {
+    case KERNEL_ROWS:
+        return arena_format(a, "%s %" PRId64 "x%" PRId64, b->stages.count ? "rows" : "map", b->rows,
+                            b->chunks * b->lanes);
+    case KERNEL_PRODUCT:
+        return product_summary(a, &k->product);
+    case KERNEL_ATTENTION:
+        return arena_format(a, "attention %" PRId64 " of %" PRId64 "x%" PRId64 "x%" PRId64 " %s",
+                            t->batch * t->heads, t->queries, t->keys, t->size,
+                            dtype_name(t->dtype));
+    default:
+        return arena_format(a, "%s %" PRId64 "x%" PRId64, k->kind == KERNEL_SCAN ? "scan" : "sort",
+                            k->sequence.rows, k->sequence.length);
+    }
+}
+
+/* For how many settings of the variables `x` is evaluated. */
+static double settings(const Expr *x, const int64_t extents[VAR_COUNT])
+{
+    double count = 1;
+
+    for (int var = 0; var < VAR_COUNT; var++)
+        if (x->vars & VAR_BIT(var))
+            count *= (double)max64(extents[var], 1);
+    return count;
+}
+
+static void find_extents(ExprList all, int64_t extents[VAR_COUNT])
+{
+    for (int i = 0; i < all.count; i++) {
+        const Expr *x = all.items[i];
+
+        if (x->kind == EX_VAR)
+            extents[x->var] = max64(extents[x->var], x->high + 1);
+    }
+}
+
+static double body_flops(const Kernel *k)
+{
+    Arena *a = arena_create();
+    const ExprList all = kernel_expressions(a, k);
+    int64_t extents[VAR_COUNT] = {0};
+    double flops = (double)(k->body.stages.count * k->body.rows * k->body.chunks * k->body.lanes);
+
+    find_extents(all, extents);
+    for (int i = 0; i < all.count; i++) {
+        const Expr *x = all.items[i];
+
+        if (x->kind == EX_MAP && fns[x->fn].cost)
+            flops += settings(x, extents);
+        if (x->kind == EX_FOLD)
+            flops += settings(x, extents) * (double)(x->operands[1]->high + 1);
+    }
+    arena_free(a);
+    return flops;
+}
+
+double kernel_flops(const Kernel *k)
+{
+    const Product *p = &k->product;
+    const Attention *t = &k->attention;
+
+    switch (k->kind) {
+    case KERNEL_ROWS:
+        return body_flops(k);
+    case KERNEL_PRODUCT:
+        return 2.0 * (double)(p->batch * p->m * p->n) * (double)p->k;
+    case KERNEL_ATTENTION:
+        return 2.0 * (double)(t->batch * t->heads * t->queries) * (double)t->keys *
+               (double)(t->size + t->value_size);
+    default:
+        return (double)(k->sequence.rows * k->sequence.length);
+    }
+}
+
+static double stored_elements(const Body *b, int arg)
+{
+    double count = 0;
+
+    for (int i = 0; i < b->stores.count; i++)
+        if (b->stores.items[i].arg == arg)
+            count += (double)(b->rows * (b->stores.items[i].per_row ? 1 : b->chunks * b->lanes));
+    return count;
+}
+
+static double written_elements(const Kernel *k, int arg)
+{
+    double count = 0;
+
+    if (k->kind == KERNEL_ROWS)
+        return stored_elements(&k->body, arg);
+    if (k->kind != KERNEL_PRODUCT)
+        return (double)k->args.items[arg].count;
+    for (int i = 0; i < k->product.segments.count; i++)
+        count += stored_elements(&k->product.segments.items[i].body, arg);
+    return count;
+}
+
+/* The part of a weight that a product reads: all, unless its batch picks among more matrices. */
+static double weight_share(const Product *p)
+{
+    const int64_t matrices = p->b_matrix->high + 1;
+
+    return (double)min64(p->batch, matrices) / (double)matrices;
+}
+
+double kernel_bytes(Arena *a, const Kernel *k)
+{
+    const ExprList all = kernel_expressions(a, k);
+    const Product *p = k->kind == KERNEL_PRODUCT && k->product.b_is_weight ? &k->product : NULL;
+    double *loaded = arena_array(a, double, k->args.count), bytes = 0;
+    int64_t extents[VAR_COUNT] = {0};
+
+    find_extents(all, extents);
+    for (int i = 0; i < all.count; i++)
+        if (all.items[i]->kind == EX_LOAD)
+            loaded[all.items[i]->arg] += settings(all.items[i], extents);
+    for (int i = 0; i < k->args.count; i++) {
+        const Arg *arg = &k->args.items[i];
+        const double size = (double)arg->count, stored = arg->written ? written_elements(k, i) : 0;
+
+        if (p && (i == p->layout.codes || i == p->layout.scales || i == p->layout.zeros))
+            loaded[i] = size * weight_share(p);
+        bytes += ((loaded[i] < size ? loaded[i] : size) + (stored < size ? stored : size)) *
+                 dtype_bytes(arg->dtype);
+    }
+    return bytes;
+}

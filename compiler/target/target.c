@@ -1,0 +1,164 @@
+#include "target/target.h"
+
+#include "base/checked.h"
+#include "target/cpu.h"
+#include "target/cuda_families.h"
+#include "target/cuda_limits.h"
+
+#include <string.h>
+
+enum { CUDA_LANES = 8 };
+
+#define GPU(...) (&(const Machine){.kind = TARGET_CUDA, __VA_ARGS__})
+#define FIGURES(count, kib, gb_per_s, tflops)                                                      \
+    .processors = (count), .shared_bytes = (kib) << 10, .bytes_per_us = (gb_per_s)*1e3,            \
+    .flops_per_us = (tflops)*1e6
+
+/* Best first. */
+static const Machine *const cuda_machines[] = {
+    GPU(.name = "sm_120", .capability = 120, FIGURES(170, 99, 1700, 200)),
+    GPU(.name = "sm_100", .capability = 100, FIGURES(148, 227, 7500, 900)),
+    GPU(.name = "sm_90a", .capability = 90, .wgmma = true, FIGURES(132, 227, 3200, 800)),
+    GPU(.name = "sm_90", .capability = 90, FIGURES(132, 227, 3200, 600)),
+    GPU(.name = "sm_89", .capability = 89, FIGURES(128, 99, 950, 165)),
+    GPU(.name = "sm_86", .capability = 86, FIGURES(72, 99, 570, 120)),
+    GPU(.name = "sm_80", .capability = 80, FIGURES(108, 163, 1800, 280)),
+    NULL,
+};
+
+static const Family *const cuda_families[] = {CUDA_FAMILIES, NULL};
+
+const Machine *cuda_machine_for(int capability)
+{
+    for (const Machine *const *m = cuda_machines; *m; m++)
+        if ((*m)->wgmma ? (*m)->capability == capability : (*m)->capability <= capability)
+            return *m;
+    return NULL;
+}
+
+static const char *machine_names(Arena *a, const Machine *const *machines)
+{
+    Writer w = {.arena = a};
+
+    for (int i = 0; machines[i]; i++)
+        emit(&w, "%s%s", i ? ", " : "", machines[i]->name);
+    return w.text;
+}
+
+Target target_create(Arena *a, TargetKind kind, const char *archs)
+{
+    const Machine *const *machines = kind == TARGET_CUDA ? cuda_machines : cpu_machines;
+    const int limit = kind == TARGET_CUDA ? MAX_MACHINES : 1;
+    Target t = {.kind = kind};
+    uint32_t chosen = 0;
+
+    if (!archs)
+        archs = kind == TARGET_CUDA ? "sm_90a" : cpu_native_machine()->name;
+    do {
+        const char *name = arena_text(a, archs, strcspn(archs, ","));
+        int i = 0;
+
+        while (machines[i] && strcmp(machines[i]->name, name) != 0)
+            i++;
+        if (!machines[i])
+            fail("unknown architecture '%s'; this target has %s", name, machine_names(a, machines));
+        chosen |= 1U << i;
+        archs += strlen(name);
+    } while (*archs++);
+    for (int i = 0; machines[i]; i++) {
+        if (!(chosen >> i & 1))
+            continue;
+        if (t.machine_count == limit)
+            fail("a build for this target holds at most %d of its architectures", limit);
+        t.machines[t.machine_count++] = machines[i];
+    }
+    return t;
+}
+
+Solution *solution_add(Arena *a, SolutionList *list, const Family *family)
+{
+    Solution *s = arena_new(a, Solution);
+
+    s->family = family;
+    list_push(a, list, s);
+    return s;
+}
+
+void solution_set(Arena *a, Solution *s, const char *name, int64_t value)
+{
+    list_push(a, &s->parameters, (Parameter){name, value});
+}
+
+int64_t solution_get(const Solution *s, const char *name)
+{
+    for (int i = 0; i < s->parameters.count; i++)
+        if (strcmp(s->parameters.items[i].name, name) == 0)
+            return s->parameters.items[i].value;
+    BUG("'%s' has no parameter '%s'", s->family->name, name);
+}
+
+const char *solution_text(Arena *a, const Solution *s)
+{
+    Writer w = {.arena = a};
+
+    emit(&w, "%s", s->family->name);
+    for (int i = 0; i < s->parameters.count; i++)
+        emit(&w, " %s=%" PRId64, s->parameters.items[i].name, s->parameters.items[i].value);
+    return w.text;
+}
+
+static void fill_defaults(Solution *s)
+{
+    for (int axis = 0; axis < 3; axis++) {
+        s->grid[axis] = max64(s->grid[axis], 1);
+        s->cluster[axis] = (int)max64(s->cluster[axis], 1);
+    }
+}
+
+SolutionList target_solutions(Arena *a, const Machine *m, const Kernel *k)
+{
+    SolutionList list = {0};
+
+    for (const Family *const *f = m->kind == TARGET_CUDA ? cuda_families : cpu_families; *f; f++)
+        if ((*f)->kind == k->kind)
+            (*f)->propose(a, m, k, &list);
+
+    /* An insertion sort, because it is stable. */
+    for (int i = 0; i < list.count; i++) {
+        Solution *s = list.items[i];
+        int place = i;
+
+        fill_defaults(s);
+        for (; place > 0 && list.items[place - 1]->cost_us > s->cost_us; place--)
+            list.items[place] = list.items[place - 1];
+        list.items[place] = s;
+    }
+    return list;
+}
+
+int target_lanes(const Target *t)
+{
+    return t->kind == TARGET_CUDA ? CUDA_LANES : cpu_lanes(t->machines[0]);
+}
+
+int target_panel(const Target *t)
+{
+    return t->kind == TARGET_CUDA ? 0 : cpu_panel(t->machines[0]);
+}
+
+bool target_takes_prologue(const Target *t, const Product *p)
+{
+    for (int i = 0; i < t->machine_count; i++)
+        if (!(t->kind == TARGET_CUDA ? cuda_takes_prologue : cpu_takes_prologue)(t->machines[i], p))
+            return false;
+    return true;
+}
+
+bool target_takes_attention(const Target *t, const Attention *attention)
+{
+    for (int i = 0; i < t->machine_count; i++)
+        if (!(t->kind == TARGET_CUDA ? cuda_takes_attention : cpu_takes_attention)(t->machines[i],
+                                                                                   attention))
+            return false;
+    return true;
+}
