@@ -19,6 +19,7 @@ typedef struct {
     int lanes;
     bool vector_access; /* move whole chunks with load_chunk and store_chunk where they are adjacent
                          */
+    bool approximate;   /* the results are rounded to 16 bits, so cheaper functions will do */
 
     List(struct Named) known; /* what the open scopes have computed */
     int names;
@@ -47,9 +48,6 @@ void print_assume(Printer *p, const Expr *x, const char *text);
 
 /* Computes `x` into such a place. A load that depends on the lane must be adjacent. */
 void print_fetch(Printer *p, const Expr *x, const char *text);
-
-/* Whether `index` runs over adjacent elements, aligned, as the lane does. */
-bool print_is_adjacent(const Printer *p, const Expr *index);
 
 /* What was computed since a mark is forgotten at its release, as when a C block ends. */
 int print_mark(const Printer *p);

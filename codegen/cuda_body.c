@@ -1,0 +1,276 @@
+#include "codegen/cuda_body.h"
+
+#include "base/checked.h"
+
+#include <string.h>
+
+/* A value that is loaded ahead of its use, into a member of the body's Inputs structure. */
+typedef struct {
+    const Expr *x;
+    int member;
+    bool early; /* a weight at a fixed address */
+} Fetch;
+
+/* A body, and what it fetches. The segments of an epilogue share the members. */
+typedef struct {
+    const Body *body;
+    int64_t first_chunk;
+    List(Fetch) fetches;
+    Table seen;
+} Part;
+
+typedef struct {
+    Writer *w;
+    const Kernel *kernel;
+    const char *name;
+    List(const char *) members; /* their types */
+    List(Part) parts;
+} Inputs;
+
+static bool by_lane(const Expr *x)
+{
+    return x->vars & VAR_BIT(VAR_LANE);
+}
+
+static const char *member_type(Arena *a, const Expr *x, int lanes)
+{
+    if (x->kind == EX_LOAD && by_lane(x))
+        return arena_format(a, "Chunk<%s, %d>", print_storage_type(x->via), lanes);
+    if (x->kind == EX_LOAD)
+        return print_storage_type(x->via);
+    return by_lane(x) ? arena_format(a, "Lanes<%s, %d>", print_type(x->dtype), lanes)
+                      : print_type(x->dtype);
+}
+
+static bool part_uses(const Part *part, int member)
+{
+    for (int i = 0; i < part->fetches.count; i++)
+        if (part->fetches.items[i].member == member)
+            return true;
+    return false;
+}
+
+static void add_fetch(Inputs *in, Part *part, const Expr *x)
+{
+    Arena *a = in->w->arena;
+    const char *type = member_type(a, x, part->body->lanes);
+    const bool early =
+        x->kind == EX_LOAD && in->kernel->args.items[x->arg].constant && !x->operands[0]->loads;
+    int member = 0;
+
+    while (member < in->members.count &&
+           (strcmp(in->members.items[member], type) != 0 || part_uses(part, member)))
+        member++;
+    if (member == in->members.count)
+        list_push(a, &in->members, type);
+    list_push(a, &part->fetches, (Fetch){x, member, early});
+}
+
+/* Fetches the loads and the folds that need no result of the kernel's own. */
+static void find_fetches(Inputs *in, Part *part, const Expr *x)
+{
+    void **seen = x ? table_slot(in->w->arena, &part->seen, &x->id, sizeof x->id) : NULL;
+
+    if (!seen || *seen || !x->loads)
+        return;
+    *seen = part;
+
+    const bool whole = x->kind == EX_FOLD ||
+                       (x->kind == EX_LOAD &&
+                        (!by_lane(x) || index_is_adjacent(x->operands[0], part->body->lanes)));
+    if (whole && !x->late && x->vars < VAR_BIT(VAR_LOOP))
+        add_fetch(in, part, x);
+    else
+        for (int i = 0; i < x->operand_count; i++)
+            find_fetches(in, part, x->operands[i]);
+}
+
+static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
+{
+    Part part = {.body = body, .first_chunk = first_chunk};
+
+    for (int i = 0; i < body->stages.count; i++)
+        find_fetches(in, &part, body->stages.items[i].value);
+    for (int i = 0; i < body->stores.count; i++) {
+        const Store *s = &body->stores.items[i];
+        const Expr *roots[] = {s->guard, s->index, s->value};
+
+        for (int j = 0; j < COUNT(roots) && !s->per_row; j++)
+            find_fetches(in, &part, roots[j]);
+    }
+    list_push(in->w->arena, &in->parts, part);
+}
+
+static bool stores_only_halves(const Kernel *k, const Body *body)
+{
+    for (int i = 0; i < body->stores.count; i++) {
+        const int arg = body->stores.items[i].arg;
+
+        if (!dtype_is_half(arg == NO_ARG ? DT_NONE : k->args.items[arg].dtype))
+            return false;
+    }
+    return true;
+}
+
+static Printer printer_for(const Inputs *in, const Body *body)
+{
+    return (Printer){.writer = in->w,
+                     .kernel = in->kernel,
+                     .lanes = body->lanes,
+                     .vector_access = true,
+                     .approximate = stores_only_halves(in->kernel, body)};
+}
+
+Printer cuda_open_member(Writer *w, const Kernel *k, int lanes, const char *signature)
+{
+    emit_blank(w);
+    emit_open(w, "INGOT_DEVICE %s const", signature);
+    return (Printer){.writer = w, .kernel = k, .lanes = lanes, .vector_access = true};
+}
+
+static const char *member_text(const Inputs *in, const Fetch *f)
+{
+    return arena_format(in->w->arena, "in.v%d", f->member);
+}
+
+static void assume_fetches(const Inputs *in, const Part *part, Printer *p)
+{
+    for (int i = 0; i < part->fetches.count; i++)
+        print_assume(p, part->fetches.items[i].x, member_text(in, &part->fetches.items[i]));
+}
+
+typedef enum { LOAD_WEIGHTS, LOAD_INPUTS, FINISH } Phase;
+
+static void emit_phase(const Inputs *in, const Part *part, Phase phase)
+{
+    Printer p = printer_for(in, part->body);
+
+    if (phase == FINISH) {
+        assume_fetches(in, part, &p);
+        print_stores(&p, part->body, false);
+    }
+    for (int i = 0; phase != FINISH && i < part->fetches.count; i++) {
+        const Fetch *f = &part->fetches.items[i];
+
+        if (f->early == (phase == LOAD_WEIGHTS))
+            print_fetch(&p, f->x, member_text(in, f));
+    }
+}
+
+/* A function that runs one phase of whichever part the chunk lies in. */
+static void emit_function(const Inputs *in, Phase phase)
+{
+    static const char *const signatures[] = {
+        "void load_weights(%s &in, Index row, Index chunk)",
+        "void load_inputs(%s &in, Index row, Index chunk)",
+        "void finish(const %s &in, Index row, Index chunk, const Accumulator *acc)",
+    };
+    Writer *w = in->w;
+
+    cuda_open_member(w, in->kernel, 1, arena_format(w->arena, signatures[phase], in->name));
+    for (int i = in->parts.count - 1; i > 0; i--) {
+        const Part *part = &in->parts.items[i];
+
+        emit_open(w, "if (chunk >= %" PRId64 ")", part->first_chunk);
+        emit_line(w, "chunk -= %" PRId64 ";", part->first_chunk);
+        emit_phase(in, part, phase);
+        emit_line(w, "return;");
+        emit_close(w, "");
+    }
+    emit_phase(in, &in->parts.items[0], phase);
+    emit_close(w, "");
+}
+
+static void emit_inputs(const Inputs *in)
+{
+    emit_blank(in->w);
+    emit_open(in->w, "struct %s", in->name);
+    for (int i = 0; i < in->members.count; i++)
+        emit_line(in->w, "%s v%d;", in->members.items[i], i);
+    emit_close(in->w, ";");
+    emit_function(in, LOAD_WEIGHTS);
+    emit_function(in, LOAD_INPUTS);
+}
+
+void cuda_emit_epilogue(Writer *w, const Kernel *k)
+{
+    const Product *product = &k->product;
+    Inputs in = {.w = w, .kernel = k, .name = "EpilogueInputs"};
+
+    for (int i = 0; i < product->segments.count; i++) {
+        const Segment *s = &product->segments.items[i];
+
+        add_part(&in, &s->body, s->first / product->chunk_width);
+    }
+    emit_inputs(&in);
+    emit_function(&in, FINISH);
+}
+
+static void emit_stage(const Inputs *in, Printer *p, int number)
+{
+    const Part *part = &in->parts.items[0];
+    const Stage *stage = &part->body->stages.items[number];
+    const DType t = stage->value->dtype;
+    const char *type = print_type(t);
+    const int mark = print_mark(p);
+    Writer *w = in->w;
+
+    emit_line(w, "const %s stage%d = group.reduce(%s(%s), [](%s a, %s b) -> %s { return %s; },",
+              type, number, type, print_constant(w->arena, t, fn_identity(stage->combine, t)), type,
+              type, type, print_combine(w->arena, stage->combine, t, "a", "b"));
+    emit_open(w, "  [&](const RowInputs &in, Index chunk, %s *partial)", type);
+    assume_fetches(in, part, p);
+    print_accumulate(p, "partial", stage->combine, stage->value);
+    emit_close(w, ");");
+    print_release(p, mark);
+}
+
+static void emit_row_results(const Inputs *in, Printer *p, bool prologue)
+{
+    const Part *part = &in->parts.items[0];
+    const int mark = print_mark(p);
+
+    emit_open(in->w, "group.each([&](const RowInputs &in, Index chunk)");
+    assume_fetches(in, part, p);
+    if (prologue) {
+        emit_line(in->w, "Accumulator values[%d];", part->body->lanes);
+        print_into(p, "values", part->body->stores.items[0].value);
+        emit_line(in->w, "sink(chunk, values);");
+    } else {
+        print_stores(p, part->body, false);
+    }
+    emit_close(in->w, ");");
+    print_release(p, mark);
+}
+
+void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body)
+{
+    const bool prologue = k->kind == KERNEL_PRODUCT;
+    Inputs in = {.w = w, .kernel = k, .name = "RowInputs"};
+    int per_row = 0;
+
+    emit_blank(w);
+    emit_line(w, "static constexpr Index rows = %" PRId64 ", row_chunks = %" PRId64 ";", body->rows,
+              body->chunks);
+    emit_line(w, "static constexpr int row_lanes = %d;", body->lanes);
+    add_part(&in, body, 0);
+    emit_inputs(&in);
+
+    Printer p = printer_for(&in, body);
+    emit_blank(w);
+    emit_line(w, "template <class Group%s>", prologue ? ", class Sink" : "");
+    emit_open(w, "INGOT_DEVICE void run_row(Group &group, Index row%s) const",
+              prologue ? ", Sink sink" : "");
+    for (int i = 0; i < body->stages.count; i++)
+        emit_stage(&in, &p, i);
+    for (int i = 0; i < body->stores.count; i++)
+        per_row += body->stores.items[i].per_row;
+    if (per_row < body->stores.count)
+        emit_row_results(&in, &p, prologue);
+    if (per_row) {
+        emit_open(w, "if (group.leads())");
+        print_stores(&p, body, true);
+        emit_close(w, "");
+    }
+    emit_close(w, "");
+}

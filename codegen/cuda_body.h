@@ -1,0 +1,15 @@
+/* Prints the members of a kernel's structure that body.cuh calls. */
+#ifndef INGOT_CODEGEN_CUDA_BODY_H
+#define INGOT_CODEGEN_CUDA_BODY_H
+
+#include "codegen/print.h"
+
+/* Opens a member function, and returns a printer for its statements. */
+Printer cuda_open_member(Writer *w, const Kernel *k, int lanes, const char *signature);
+
+/* A row kernel's body, or a product's prologue. */
+void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body);
+
+void cuda_emit_epilogue(Writer *w, const Kernel *k);
+
+#endif

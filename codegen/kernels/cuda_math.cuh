@@ -1,0 +1,104 @@
+// What scalar.h needs from a GPU, and whole-chunk access to memory.
+#pragma once
+
+#include "ptx.cuh"
+
+#ifndef INFINITY
+#define INFINITY __builtin_huge_valf()
+#define NAN __builtin_nanf("")
+#endif
+
+// The first fault of a run is the one reported. The word is in the host's memory.
+INGOT_DEVICE void raise_fault(uint32_t *fault, uint32_t code)
+{
+    volatile uint32_t *word = fault;
+    if (!*word)
+        *word = code;
+}
+
+// clang-format off
+INGOT_DEVICE float div_f32(float a, float b) { return a / b; }
+INGOT_DEVICE float rsqrt_f32(float a) { return rsqrtf(a); }
+INGOT_DEVICE float exp_f32(float a) { return expf(a); }
+INGOT_DEVICE float log_f32(float a) { return logf(a); }
+INGOT_DEVICE float tanh_f32(float a) { return tanhf(a); }
+INGOT_DEVICE float erf_f32(float a) { return erff(a); }
+
+// For results that are rounded to 16 bits: good to about 20.
+INGOT_DEVICE float div_approximate(float a, float b) { return __fdividef(a, b); }
+INGOT_DEVICE float exp_approximate(float a) { return approx_ex2(a * 1.44269504f); }
+// clang-format on
+
+// 1 - 2^p(|a|), with p fitted to log2(erfc). The absolute error is below 1e-6.
+INGOT_DEVICE float erf_approximate(float a)
+{
+    const float x = fabsf(a);
+    float p = -0.00294415777f;
+    p = fmaf(p, x, 0.0295900422f);
+    p = fmaf(p, x, -0.148665629f);
+    p = fmaf(p, x, -0.918509365f);
+    p = fmaf(p, x, -1.62788901f);
+    return copysignf(1 - approx_ex2(p * x), a);
+}
+
+template <class T, int lanes>
+using Lanes = T[lanes];
+
+// The widest load or store that moves `bytes` aligned bytes.
+// clang-format off
+template <int bytes> struct Access { using Word = uint4; };
+template <> struct Access<8> { using Word = uint2; };
+template <> struct Access<4> { using Word = uint32_t; };
+template <> struct Access<2> { using Word = uint16_t; };
+template <> struct Access<1> { using Word = uint8_t; };
+// clang-format on
+
+// Adjacent elements as they were loaded. They stay packed until one is used, so that the load can
+// be left in flight.
+template <class T, int lanes>
+struct Chunk {
+    using Word = typename Access<lanes * sizeof(T)>::Word;
+    static constexpr int count = lanes * sizeof(T) / sizeof(Word);
+
+    Word words[count];
+
+    INGOT_DEVICE T operator[](int lane) const
+    {
+        T elements[lanes];
+        memcpy(elements, words, sizeof words);
+        return elements[lane];
+    }
+};
+
+template <int lanes, class T>
+INGOT_DEVICE Chunk<T, lanes> load_chunk(const T *from)
+{
+    Chunk<T, lanes> chunk;
+#pragma unroll
+    for (int i = 0; i < chunk.count; i++)
+        chunk.words[i] = reinterpret_cast<const typename Chunk<T, lanes>::Word *>(from)[i];
+    return chunk;
+}
+
+// Converts the values to T. There are at least two.
+template <class T, class Value, int lanes>
+INGOT_DEVICE void store_chunk(T *to, const Value (&values)[lanes])
+{
+    Chunk<T, lanes> chunk;
+    if constexpr (is_same<T, f16> || is_same<T, bf16>) {
+        uint32_t pairs[lanes / 2];
+#pragma unroll
+        for (int i = 0; i < lanes / 2; i++)
+            pairs[i] = pack2<T>(values[2 * i], values[2 * i + 1]);
+        memcpy(chunk.words, pairs, sizeof pairs);
+    } else {
+        T elements[lanes];
+#pragma unroll
+        for (int i = 0; i < lanes; i++)
+            elements[i] = T(values[i]);
+        memcpy(chunk.words, elements, sizeof elements);
+    }
+#pragma unroll
+    for (int i = 0; i < chunk.count; i++)
+        reinterpret_cast<typename Chunk<T, lanes>::Word *>(to)[i] = chunk.words[i];
+}
