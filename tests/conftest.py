@@ -1,0 +1,97 @@
+"""Fixtures, each a `harness.Compiler`, and the last line of a run's report.
+
+compiler   builds for the CPU
+cuda       builds for sm_90a and sm_80 but runs nothing; skipped without the toolkit
+emulated   runs CUDA kernels on the CPU
+gpu        runs them on the GPU; skipped without one
+target     compiler, emulated and gpu in turn
+device     emulated and gpu in turn
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import OUT, Compiler, gpu_capability, has_toolkit
+
+FIXTURE_MARKS = {"gpu": pytest.mark.gpu, "cuda": pytest.mark.toolkit}
+ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+os.environ.setdefault("INGOT_CACHE", str(OUT / "test-cache"))
+
+
+@pytest.fixture
+def compiler(tmp_path: Path) -> Compiler:
+    return Compiler(tmp_path)
+
+
+@pytest.fixture
+def cuda(tmp_path: Path) -> Compiler:
+    return Compiler(tmp_path, "cuda", ("--target", "cuda", "--arch", "sm_90a,sm_80"))
+
+
+@pytest.fixture
+def gpu(tmp_path: Path) -> Compiler:
+    return Compiler(tmp_path, "gpu", ("--target", "cuda"))
+
+
+@pytest.fixture(scope="session")
+def emulator_environment() -> dict[str, str]:
+    emulator = pytest.importorskip("emulator.setup")
+    return dict(emulator.environment(OUT / "emulator"))
+
+
+@pytest.fixture
+def emulated(tmp_path: Path, emulator_environment: dict[str, str]) -> Compiler:
+    flags = ("--target", "cuda", "--arch", "sm_90a")
+    return Compiler(tmp_path, "emulated", flags, dict(emulator_environment))
+
+
+def compiler_for(request: pytest.FixtureRequest) -> Compiler:
+    chosen: Compiler = request.getfixturevalue(
+        "compiler" if request.param == "cpu" else request.param
+    )
+    return chosen
+
+
+@pytest.fixture(params=["cpu", "emulated", ON_GPU])
+def target(request: pytest.FixtureRequest) -> Compiler:
+    return compiler_for(request)
+
+
+@pytest.fixture(params=["emulated", ON_GPU])
+def device(request: pytest.FixtureRequest) -> Compiler:
+    return compiler_for(request)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by mark
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    for item in items:
+        for fixture, mark in FIXTURE_MARKS.items():
+            if fixture in getattr(item, "fixturenames", ()):
+                item.add_marker(mark)
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow; run with --slow"))
+        elif item.get_closest_marker("gpu") and not gpu_capability():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("toolkit") and not has_toolkit():
+            item.add_marker(pytest.mark.skip(reason="needs the CUDA toolkit"))
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or hasattr(config, "workerinput"):
+        return
+
+    def count(*outcomes: str) -> int:
+        return sum(len(reporter.stats.get(outcome, ())) for outcome in outcomes)
+
+    reporter.write_line(
+        f"{count('passed', 'xpassed')} passed, {count('failed', 'error')} failed, "
+        f"{count('skipped', 'xfailed')} skipped"
+    )

@@ -1,0 +1,198 @@
+"""Drives the compiler and the programs that it builds, as a user would."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+ROOT = Path(__file__).resolve().parent.parent
+OUT = ROOT / os.environ.get("INGOT_OUT", "out")
+INGOT = ROOT / os.environ.get("INGOT", OUT / "ingot")
+MODELS = ROOT / "models"
+TIMEOUT_S = 600
+
+Tensors = Mapping[str, NDArray[Any]]
+Model = str | Path  # source text, or a file
+Result = subprocess.CompletedProcess[str]
+
+
+@functools.cache
+def gpu_capability() -> int:
+    """90 for an H100; 0 without a GPU."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(major), 75, 0):
+        return 0
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, 0)
+    return 10 * major.value + minor.value
+
+
+def has_toolkit() -> bool:
+    return bool(shutil.which("nvcc")) or any(Path("/usr/local/cuda/lib64").glob("libnvrtc.so*"))
+
+
+def execute(
+    *command: object,
+    status: int | None = 0,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> Result:
+    """Runs a command, and asserts its exit status unless that is None."""
+    words = [str(word) for word in command]
+    result = subprocess.run(
+        words,
+        capture_output=True,
+        errors="backslashreplace",
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        timeout=TIMEOUT_S,
+    )
+    assert status is None or result.returncode == status, (
+        f"{' '.join(words)}\nexited with {result.returncode}\n{result.stdout}{result.stderr}"
+    )
+    return result
+
+
+def save_tensors(tensors: Tensors, path: Path) -> Path:
+    save_file({name: np.array(value, order="C") for name, value in tensors.items()}, path)
+    return path
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The norm of the difference, over the norm of what was expected."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-300))
+
+
+@dataclass
+class Program:
+    """A folder that `ingot build` wrote."""
+
+    compiler: Compiler
+    folder: Path
+    name: str
+
+    @property
+    def executable(self) -> Path:
+        return self.folder / self.name
+
+    @property
+    def plan(self) -> Any:
+        return json.loads((self.folder / f"{self.name}.plan.json").read_text())
+
+    def __call__(self, *flags: object, status: int | None = 0) -> Result:
+        return execute(self.executable, *flags, status=status, env=self.compiler.env)
+
+    def run(self, inputs: Tensors, *flags: object) -> dict[str, NDArray[Any]]:
+        """The outputs by name. The flags are the executable's, such as "--entry", "decode"."""
+        output = self.compiler.fresh("outputs.safetensors")
+        self(*self.compiler.input_flags(inputs), "--output", output, *flags)
+        return dict(load_file(output))
+
+    def error(self, inputs: Tensors, *flags: object) -> str:
+        """The message of a run that has to fail."""
+        return self(*self.compiler.input_flags(inputs), *flags, status=1).stderr
+
+
+@dataclass
+class Compiler:
+    """The compiler, set to one target, with a folder to work in.
+
+    A `model` is source text or a file. `weights` are arrays by name, or a checkpoint's path; without
+    them, weights are random.
+    """
+
+    folder: Path
+    name: str = "cpu"  # or "emulated", "gpu", "cuda"
+    flags: tuple[str, ...] = ("--target", "cpu")
+    env: dict[str, str] = field(default_factory=dict)
+    _serial: itertools.count[int] = field(default_factory=itertools.count)
+
+    def __call__(self, *words: object, status: int | None = 0, cwd: Path | None = None) -> Result:
+        """Runs `ingot` with exactly these words."""
+        return execute(INGOT, *words, status=status, env=self.env, cwd=cwd)
+
+    def fresh(self, name: str) -> Path:
+        """A path with this name, in a new folder."""
+        folder = self.folder / str(next(self._serial))
+        while folder.exists():
+            folder = self.folder / str(next(self._serial))
+        folder.mkdir(parents=True)
+        return folder / name
+
+    def source(self, model: Model, name: str = "model") -> Path:
+        if isinstance(model, Path):
+            return model
+        path = self.fresh(f"{name}.ingot")
+        path.write_bytes(model.encode())
+        return path
+
+    def input_flags(self, inputs: Tensors | None) -> list[object]:
+        return ["--input", save_tensors(inputs, self.fresh("inputs.safetensors"))] if inputs else []
+
+    def command(
+        self,
+        command: str,
+        model: Model,
+        *flags: object,
+        weights: Tensors | Path | None = None,
+        status: int | None = 0,
+    ) -> Result:
+        """Runs `ingot COMMAND MODEL` for this target."""
+        if isinstance(weights, Mapping):
+            weights = save_tensors(weights, self.fresh("model.safetensors"))
+        if weights:
+            flags = (*flags, "--weights", weights)
+        elif "--weights" not in flags and "--random-weights" not in flags:
+            flags = (*flags, "--random-weights")
+        return self(command, self.source(model), *self.flags, *flags, status=status)
+
+    def build(self, model: Model, *flags: object, weights: Tensors | Path | None = None) -> Program:
+        folder = self.fresh("build")
+        self.command("build", model, "-o", folder, *flags, weights=weights)
+        return Program(self, folder, next(folder.glob("*.weights")).stem)
+
+    def run(
+        self, model: Model, inputs: Tensors, *flags: object, weights: Tensors | Path | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """The outputs of `ingot run` by name. It takes the executable's flags too."""
+        output = self.fresh("outputs.safetensors")
+        flags = (*self.input_flags(inputs), "--output", output, *flags)
+        self.command("run", model, *flags, weights=weights)
+        return dict(load_file(output))
+
+    def check(
+        self,
+        model: Model,
+        *flags: object,
+        inputs: Tensors | None = None,
+        weights: Tensors | Path | None = None,
+    ) -> str:
+        """Asserts that every kernel agrees with the reference evaluator, and gives the report."""
+        return self.command(
+            "check", model, *self.input_flags(inputs), *flags, weights=weights
+        ).stdout
+
+    def plan(self, model: Model, *flags: object, weights: Tensors | Path | None = None) -> Any:
+        return json.loads(self.command("plan", model, "--json", *flags, weights=weights).stdout)
+
+    def error(self, model: Model, *flags: object, weights: Tensors | Path | None = None) -> str:
+        """The message for a model that has to be refused."""
+        return self.command("plan", model, *flags, weights=weights, status=1).stderr
