@@ -69,7 +69,7 @@ typedef struct {
     uint64_t staging_bytes; /* inputs and outputs of calls with host pointers */
     uint64_t total_bytes;   /* of these four, as planned */
     uint64_t scratch_bytes; /* of all the CPU target's threads */
-    uint64_t driver_bytes;  /* what else the GPU lost during create: code, graphs and rounding */
+    uint64_t driver_bytes;  /* what the GPU's free memory fell by as code and graphs were loaded */
     uint64_t calls;
     uint64_t graphs_built, graphs_evicted, nodes_patched;
     uint64_t sequential_calls; /* on a GPU, those that ran without a graph */

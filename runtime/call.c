@@ -1,0 +1,154 @@
+/* Calls on an instance: checking and binding the caller's pointers, faults, and state. */
+#include "model.h"
+
+ingot_status ingot_check_entry(const ingot_model *m, int entry)
+{
+    if (entry < 0 || entry >= m->program->signature.entry_count)
+        return FAIL(INGOT_BAD_ARGUMENT, "%s has no entry %d", m->program->signature.name, entry);
+    return INGOT_OK;
+}
+
+static bool overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
+{
+    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+           (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+/* Inputs may share memory with each other; an output with nothing. */
+static ingot_status check_ports(const ingot_model *m, int entry, void *const *ports,
+                                uintptr_t alignment)
+{
+    TRY(ingot_check_entry(m, entry));
+
+    const ingot_entry *e = &m->program->signature.entries[entry];
+
+    for (int i = 0; i < port_count(m->program, entry); i++) {
+        const ingot_tensor *t = &e->ports[i];
+
+        if (!ports || (t->bytes && !ports[i]))
+            return FAIL(INGOT_BAD_ARGUMENT, "%s: '%s' is NULL", e->name, t->name);
+        if (t->bytes && (uintptr_t)ports[i] % alignment)
+            return FAIL(INGOT_BAD_ARGUMENT, "%s: '%s' is not aligned to %d bytes", e->name, t->name,
+                        (int)alignment);
+        for (int j = 0; i >= e->input_count && j < i; j++)
+            if (overlap(ports[i], t->bytes, ports[j], e->ports[j].bytes))
+                return FAIL(INGOT_BAD_ARGUMENT, "%s: the output '%s' overlaps '%s'", e->name,
+                            t->name, e->ports[j].name);
+    }
+    return INGOT_OK;
+}
+
+void ingot_stage_ports(ingot_model *m, int entry)
+{
+    const ingot_program *p = m->program;
+
+    for (int i = 0; i < port_count(p, entry); i++)
+        m->ports[i] = planned_address(m, &p->buffers[p->schedules[entry].ports[i]]);
+}
+
+static ingot_status run(ingot_model *m, int entry)
+{
+    m->stats.calls++;
+    return m->program->fence_bytes ? ingot_guarded_run(m, entry) : m->backend->run(m, entry);
+}
+
+/* Ports pass through the staging area unless kernels can use them where they are. */
+static ingot_status run_on_host(ingot_model *m, int entry, void *const *ports)
+{
+    TRY(check_ports(m, entry, ports, 1));
+
+    const ingot_entry *e = &m->program->signature.entries[entry];
+    const int count = port_count(m->program, entry);
+    const bool direct = m->backend->host_memory && !m->program->fence_bytes;
+
+    ingot_stage_ports(m, entry);
+    for (int i = 0; i < count; i++) {
+        if (direct && (uintptr_t)ports[i] % PORT_ALIGNMENT == 0)
+            m->ports[i] = ports[i];
+        else if (i < e->input_count && e->ports[i].bytes)
+            TRY(m->backend->copy_in(m, m->ports[i], ports[i], e->ports[i].bytes));
+    }
+    TRY(run(m, entry));
+    for (int i = e->input_count; i < count; i++)
+        if (m->ports[i] != ports[i] && e->ports[i].bytes)
+            TRY(m->backend->copy_out(m, ports[i], m->ports[i], e->ports[i].bytes));
+    return INGOT_OK;
+}
+
+static ingot_status run_on_device(ingot_model *m, int entry, void *const *ports)
+{
+    TRY(check_ports(m, entry, ports, PORT_ALIGNMENT));
+    for (int i = 0; i < port_count(m->program, entry); i++)
+        m->ports[i] = ports[i];
+    return run(m, entry);
+}
+
+ingot_status ingot_finish(ingot_model *m)
+{
+    TRY(m->backend->wait(m));
+
+    const uint32_t code = *m->fault;
+
+    if (!code)
+        return INGOT_OK;
+    *m->fault = 0;
+    if (code > (uint32_t)m->program->fault_count)
+        return FAIL(INGOT_DEVICE_ERROR, "a kernel raised the unknown fault %" PRIu32, code);
+    return FAIL(INGOT_FAULT, "%s", m->program->faults[code - 1]);
+}
+
+ingot_status ingot_call(ingot_model *model, int entry, void *const *ports)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+
+    const ingot_status status = run_on_host(model, entry, ports);
+
+    return ingot_end(model, status == INGOT_OK ? ingot_finish(model) : status);
+}
+
+ingot_status ingot_call_async(ingot_model *model, int entry, void *stream, void *const *ports)
+{
+    TRY(ingot_begin(model, stream));
+    return ingot_end(model, model->backend->host_memory ? run_on_host(model, entry, ports)
+                                                        : run_on_device(model, entry, ports));
+}
+
+ingot_status ingot_sync(ingot_model *model)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    return ingot_end(model, ingot_finish(model));
+}
+
+ingot_status ingot_reset(ingot_model *model)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+
+    const uint64_t bytes = model->program->region_bytes[INGOT_STATE];
+
+    return ingot_end(model, bytes ? model->backend->fill(model, model->state, 0, bytes) : INGOT_OK);
+}
+
+static ingot_status find_state(ingot_model *m, int state, const ingot_buffer **buffer)
+{
+    TRY(ingot_begin(m, OWN_STREAM));
+    if (state < 0 || state >= m->program->signature.state_count)
+        return ingot_end(m, FAIL(INGOT_BAD_ARGUMENT, "there is no state %d", state));
+    *buffer = &m->program->buffers[m->program->states[state]];
+    return ingot_end(m, INGOT_OK);
+}
+
+ingot_status ingot_get_state(ingot_model *model, int state, void *data)
+{
+    const ingot_buffer *b = NULL;
+
+    TRY(find_state(model, state, &b));
+    return ingot_read(model, INGOT_STATE, b->offset, data, b->bytes);
+}
+
+ingot_status ingot_set_state(ingot_model *model, int state, const void *data)
+{
+    const ingot_buffer *b = NULL;
+
+    TRY(find_state(model, state, &b));
+    return ingot_write(model, INGOT_STATE, b->offset, data, b->bytes);
+}

@@ -1,0 +1,181 @@
+/* An entry as a CUDA graph: built node by node, so that nothing runs until it is called, and
+ * patched only where a caller's addresses have changed. */
+#include "gpu.h"
+
+/* From here on kernels wait for their predecessors themselves, so they may start early. */
+enum { FIRST_OVERLAPPING_CAPABILITY = 90 };
+
+static const ingot_schedule *schedule_of(const GpuGraph *g)
+{
+    return &g->model->program->schedules[g->entry];
+}
+
+/* Whether a command has a port among its arguments, or one that has moved. */
+static bool uses_port(const GpuGraph *g, int command, bool moved)
+{
+    const ingot_program *p = g->model->program;
+    const ingot_schedule *s = schedule_of(g);
+    const ingot_command *c = &s->commands[command];
+
+    for (int i = 0; i < p->kernels[c->kernel].argument_count; i++) {
+        const ingot_buffer *b = &p->buffers[s->lists[c->arguments + i]];
+
+        if (b->region == INGOT_STAGING && (!moved || g->ports[b->port] != g->model->ports[b->port]))
+            return true;
+    }
+    return false;
+}
+
+/* The driver keeps a graph that is still running until it ends. */
+static void discard(GpuGraph *g)
+{
+    if (g->exec)
+        ingot_cuda.GraphExecDestroy(g->exec);
+    if (g->graph)
+        ingot_cuda.GraphDestroy(g->graph);
+    g->exec = NULL;
+    g->graph = NULL;
+}
+
+static void evict(Tenant *tenant)
+{
+    GpuGraph *g = (GpuGraph *)tenant;
+
+    discard(g);
+    atomic_fetch_add(&g->model->graphs_evicted, 1);
+}
+
+ingot_status ingot_graph_init(GpuGraph *g, ingot_model *m, int entry, int command_count)
+{
+    *g = (GpuGraph){.tenant.evict = evict, .model = m, .entry = entry, .command_count = command_count};
+    g->nodes = NEW_ARRAY(CUgraphNode, command_count);
+    g->ports = NEW_ARRAY(char *, port_count(m->program, entry));
+    g->port_users = NEW_ARRAY(int, command_count);
+    if (!g->nodes || !g->ports || !g->port_users)
+        return FAIL_NO_MEMORY();
+    for (int c = 0; c < command_count; c++)
+        if (uses_port(g, c, false))
+            g->port_users[g->port_user_count++] = c;
+    return INGOT_OK;
+}
+
+void ingot_graph_drop(GpuGraph *g)
+{
+    ingot_graph_budget *budget = g->model->shared->options.graph_budget;
+
+    ingot_budget_lock(budget);
+    ingot_budget_vacate(budget, &g->tenant);
+    discard(g);
+    ingot_budget_unlock(budget);
+}
+
+void ingot_graph_free(GpuGraph *g)
+{
+    if (g->model)
+        ingot_graph_drop(g);
+    free(g->port_users);
+    free(g->ports);
+    free(g->nodes);
+}
+
+static ingot_status add_node(GpuGraph *g, int command)
+{
+    static const CUgraphEdgeData programmatic = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    const bool overlaps = g->model->shared->machine->capability >= FIRST_OVERLAPPING_CAPABILITY;
+    const ingot_schedule *s = schedule_of(g);
+    const ingot_command *c = &s->commands[command];
+    CUgraphNode *node = &g->nodes[command];
+    Launch launch;
+
+    TRY(ingot_launch_prepare(g->model, g->entry, command, &launch));
+    TRY(CUDA(GraphAddKernelNode_v2, node, g->graph, NULL, 0, &launch.node));
+    if (launch.clustered)
+        TRY(CUDA(GraphKernelNodeSetAttribute, *node, launch.cluster.id, &launch.cluster.value));
+    for (int i = 0; i < c->after_count; i++)
+        TRY(CUDA(GraphAddDependencies_v2, g->graph, &g->nodes[s->lists[c->after + i]], node,
+                 overlaps ? &programmatic : NULL, 1));
+    return INGOT_OK;
+}
+
+/* The upload makes the driver allocate now what the first launch would have. */
+static ingot_status build(GpuGraph *g)
+{
+    const Gpu *gpu = g->model->device;
+    CUgraph graph;
+    CUgraphExec exec;
+
+    TRY(CUDA(GraphCreate, &graph, 0));
+    g->graph = graph;
+    for (int c = 0; c < g->command_count; c++)
+        TRY(add_node(g, c));
+    TRY(CUDA(GraphInstantiateWithFlags, &exec, graph, 0));
+    g->exec = exec;
+    TRY(CUDA(GraphUpload, exec, gpu->stream));
+    g->model->stats.graphs_built++;
+    return INGOT_OK;
+}
+
+/* Launches already queued keep the addresses that they had. */
+static ingot_status patch(GpuGraph *g)
+{
+    for (int i = 0; i < g->port_user_count; i++) {
+        const int command = g->port_users[i];
+        Launch launch;
+
+        if (!uses_port(g, command, true))
+            continue;
+        TRY(ingot_launch_prepare(g->model, g->entry, command, &launch));
+        TRY(CUDA(GraphExecKernelNodeSetParams_v2, g->exec, g->nodes[command], &launch.node));
+        g->model->stats.nodes_patched++;
+    }
+    return INGOT_OK;
+}
+
+ingot_status ingot_graph_prepare(GpuGraph *g)
+{
+    const size_t ports_bytes = port_count(g->model->program, g->entry) * sizeof *g->ports;
+
+    if (g->exec && memcmp(g->ports, g->model->ports, ports_bytes) == 0)
+        return INGOT_OK;
+
+    const ingot_status status = g->exec ? patch(g) : build(g);
+
+    /* A graph that is half built or half patched must never run. */
+    if (status != INGOT_OK)
+        discard(g);
+    memcpy(g->ports, g->model->ports, ports_bytes);
+    return status;
+}
+
+static ingot_status run_sequentially(const GpuGraph *g)
+{
+    g->model->stats.sequential_calls++;
+    for (int c = 0; c < g->command_count; c++)
+        TRY(ingot_launch_alone(g->model, g->entry, c));
+    return INGOT_OK;
+}
+
+ingot_status ingot_graph_run(GpuGraph *g)
+{
+    const Gpu *gpu = g->model->device;
+    const ingot_options *options = &g->model->shared->options;
+    ingot_graph_budget *budget = options->graph_budget;
+
+    if (!g->command_count)
+        return INGOT_OK;
+    if (options->sequential)
+        return run_sequentially(g);
+    ingot_budget_lock(budget);
+    ingot_budget_use(budget, &g->tenant);
+
+    ingot_status status = ingot_graph_prepare(g);
+    const bool ready = status == INGOT_OK;
+
+    if (ready)
+        status = CUDA(GraphLaunch, g->exec, gpu->stream);
+    else
+        ingot_budget_vacate(budget, &g->tenant);
+    ingot_budget_unlock(budget);
+    return !ready && budget ? run_sequentially(g) : status;
+}

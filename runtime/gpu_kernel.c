@@ -1,0 +1,188 @@
+/* Loads GPU kernels, and gathers the parameters of their launches. */
+#include "gpu.h"
+
+enum {
+    PORTABLE_CLUSTER_BLOCKS = 8,
+
+    /* Drivers up to this version set a bit in the maps of small tensors that can make loads fault.
+     * CUTLASS clears it in the same cases. */
+    LAST_DRIVER_WITH_MAP_FAULT = 13010,
+    SMALL_TENSOR_BYTES = 128 << 10,
+    SMALL_TENSOR_BIT = 21,
+};
+
+static unsigned cluster_blocks(const ingot_code *code)
+{
+    return code->cluster[0] * code->cluster[1] * code->cluster[2];
+}
+
+/* Every kernel asks for the same split of L1 and shared memory, the one with most shared: blocks of
+ * two kernels can share a multiprocessor, as overlap needs, only while the split stays put. */
+ingot_status ingot_kernel_load(GpuKernel *k, const char *name, const ingot_code *code)
+{
+    CUmodule module;
+    ingot_status status = CUDA(ModuleLoadData, &module, code->cubin);
+
+    if (status == INGOT_DEVICE_ERROR && code->ptx)
+        status = CUDA(ModuleLoadData, &module, code->ptx);
+    TRY(status);
+    k->module = module;
+    k->code = code;
+    if (code->map_count > MAX_TENSOR_MAPS)
+        return FAIL(INGOT_BAD_ARGUMENT, "kernel %s has too many tensor maps", name);
+    TRY(CUDA(ModuleGetFunction, &k->function, module, name));
+    TRY(CUDA(FuncSetAttribute, k->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+             CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
+    if (code->shared_bytes)
+        TRY(CUDA(FuncSetAttribute, k->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                 (int)code->shared_bytes));
+    if (cluster_blocks(code) > PORTABLE_CLUSTER_BLOCKS)
+        TRY(CUDA(FuncSetAttribute, k->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                 1));
+    return INGOT_OK;
+}
+
+void ingot_kernel_unload(GpuKernel *k)
+{
+    if (k->module)
+        ingot_cuda.ModuleUnload(k->module);
+    ingot_gpu_free(k->workspace);
+    *k = (GpuKernel){0};
+}
+
+static CUtensorMapDataType map_type(ingot_dtype dtype)
+{
+    switch (dtype) {
+    case INGOT_F16:
+        return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case INGOT_BF16:
+        return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case INGOT_F32:
+        return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case INGOT_F64:
+        return CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
+    default:
+        break;
+    }
+    switch (ingot_dtype_bytes(dtype)) {
+    case 1:
+        return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2:
+        return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4:
+        return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    default:
+        return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+    }
+}
+
+static CUtensorMapSwizzle map_swizzle(int bytes)
+{
+    return bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+           : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+           : bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                         : CU_TENSOR_MAP_SWIZZLE_NONE;
+}
+
+/* From the first byte of the mapped tensor to its last. */
+static uint64_t map_extent_bytes(const ingot_tensor_map *t)
+{
+    uint64_t bytes = t->dims[0] * ingot_dtype_bytes(t->dtype);
+
+    for (int d = 1; d < t->rank; d++)
+        bytes += (t->dims[d] - 1) * t->stride_bytes[d];
+    return bytes;
+}
+
+static ingot_status encode_map(const GpuDevice *d, const ingot_tensor_map *t, char *argument,
+                               CUtensorMap *map)
+{
+    void *base = argument + t->offset_bytes;
+
+    if (t->im2col)
+        TRY(CUDA(TensorMapEncodeIm2col, map, map_type(t->dtype), t->rank, base, t->dims,
+                 t->stride_bytes + 1, t->lower, t->upper, t->box[0], t->box[1], t->steps,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, map_swizzle(t->swizzle_bytes),
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    else
+        TRY(CUDA(TensorMapEncodeTiled, map, map_type(t->dtype), t->rank, base, t->dims,
+                 t->stride_bytes + 1, t->box, t->steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 map_swizzle(t->swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    if (d->driver_version <= LAST_DRIVER_WITH_MAP_FAULT && map_extent_bytes(t) < SMALL_TENSOR_BYTES)
+        map->opaque[1] &= ~(UINT64_C(1) << SMALL_TENSOR_BIT);
+    return INGOT_OK;
+}
+
+static const GpuKernel *kernel_in_use(const ingot_model *m, int kernel)
+{
+    const Gpu *gpu = m->device;
+    const GpuDevice *d = m->shared->device;
+
+    if (gpu->replacements && gpu->replacements[kernel].code)
+        return &gpu->replacements[kernel];
+    return &d->kernels[kernel];
+}
+
+ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch *launch)
+{
+    const Gpu *gpu = m->device;
+    const ingot_schedule *s = &m->program->schedules[entry];
+    const ingot_command *c = &s->commands[command];
+    const ingot_kernel *kernel = &m->program->kernels[c->kernel];
+    const GpuKernel *k = kernel_in_use(m, c->kernel);
+    const ingot_code *code = k->code;
+    int count = 0;
+
+    for (; count < kernel->argument_count; count++)
+        gpu->addresses[count] = buffer_address(m, s->lists[c->arguments + count]);
+    if (code->workspace_bytes)
+        gpu->addresses[count++] = k->workspace ? k->workspace : buffer_address(m, c->workspace);
+    if (kernel->faults)
+        gpu->addresses[count++] = (char *)m->fault;
+    for (int i = 0; i < count; i++)
+        gpu->parameters[i] = &gpu->addresses[i];
+    for (int i = 0; i < code->map_count; i++) {
+        const ingot_tensor_map *t = &code->maps[i];
+
+        TRY(encode_map(m->shared->device, t, gpu->addresses[t->argument], &launch->maps[i]));
+        gpu->parameters[count++] = &launch->maps[i];
+    }
+    launch->node = (CUDA_KERNEL_NODE_PARAMS){.func = k->function,
+                                             .gridDimX = code->grid[0],
+                                             .gridDimY = code->grid[1],
+                                             .gridDimZ = code->grid[2],
+                                             .blockDimX = code->threads,
+                                             .blockDimY = 1,
+                                             .blockDimZ = 1,
+                                             .sharedMemBytes = code->shared_bytes,
+                                             .kernelParams = gpu->parameters};
+    launch->clustered = cluster_blocks(code) > 1;
+    launch->cluster = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+    launch->cluster.value.clusterDim.x = code->cluster[0];
+    launch->cluster.value.clusterDim.y = code->cluster[1];
+    launch->cluster.value.clusterDim.z = code->cluster[2];
+    return INGOT_OK;
+}
+
+ingot_status ingot_launch_alone(ingot_model *m, int entry, int command)
+{
+    const Gpu *gpu = m->device;
+    Launch launch;
+
+    TRY(ingot_launch_prepare(m, entry, command, &launch));
+
+    const CUDA_KERNEL_NODE_PARAMS *n = &launch.node;
+    const CUlaunchConfig config = {.gridDimX = n->gridDimX,
+                                   .gridDimY = n->gridDimY,
+                                   .gridDimZ = n->gridDimZ,
+                                   .blockDimX = n->blockDimX,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .sharedMemBytes = n->sharedMemBytes,
+                                   .hStream = gpu->stream,
+                                   .attrs = &launch.cluster,
+                                   .numAttrs = launch.clustered};
+
+    return CUDA(LaunchKernelEx, &config, n->func, n->kernelParams, NULL);
+}

@@ -1,0 +1,121 @@
+/* Runs a program built with --guard, a command at a time. Every arena byte that is not live holds
+ * poison, which reads as NaN or -1, and so do the fences on both sides of whatever a command writes.
+ */
+#include "model.h"
+
+enum { POISON = 0xff, PIECE_BYTES = 256 };
+
+typedef struct {
+    ingot_model *model;
+    const ingot_schedule *schedule;
+    int index;
+    const ingot_command *command;
+    const ingot_kernel *kernel;
+} Step;
+
+typedef ingot_status Visit(const Step *s, const ingot_buffer *b, bool written);
+
+static ingot_status poison(ingot_model *m, char *address, uint64_t bytes)
+{
+    return bytes ? m->backend->fill(m, address, POISON, bytes) : INGOT_OK;
+}
+
+/* A caller's own memory has no fences. */
+static bool is_fenced(const ingot_model *m, const ingot_buffer *b, bool written)
+{
+    return written && (b->region != INGOT_STAGING || m->ports[b->port] == planned_address(m, b));
+}
+
+static ingot_status raise_fences(const Step *s, const ingot_buffer *b, bool written)
+{
+    const uint64_t fence = s->model->program->fence_bytes;
+    char *start = planned_address(s->model, b);
+
+    if (!is_fenced(s->model, b, written))
+        return INGOT_OK;
+    TRY(poison(s->model, start - fence, fence));
+    return poison(s->model, start + b->bytes, fence);
+}
+
+static ingot_status check_fence(const Step *s, const ingot_buffer *b, const char *fence,
+                                const char *side)
+{
+    ingot_model *m = s->model;
+    const uint64_t bytes = m->program->fence_bytes;
+    unsigned char piece[PIECE_BYTES];
+
+    for (uint64_t done = 0; done < bytes; done += sizeof piece) {
+        const size_t count = bytes - done < sizeof piece ? bytes - done : sizeof piece;
+
+        TRY(m->backend->copy_out(m, piece, fence + done, count));
+        TRY(m->backend->wait(m));
+        for (size_t i = 0; i < count; i++)
+            if (piece[i] != POISON)
+                return FAIL(INGOT_DEVICE_ERROR,
+                            "%s%serror: kernel %s (command %d) wrote %s of '%s'", s->command->place,
+                            *s->command->place ? ": " : "", s->kernel->name, s->index, side,
+                            b->name);
+    }
+    return INGOT_OK;
+}
+
+static ingot_status check_fences(const Step *s, const ingot_buffer *b, bool written)
+{
+    const char *start = planned_address(s->model, b);
+
+    if (!is_fenced(s->model, b, written))
+        return INGOT_OK;
+    TRY(check_fence(s, b, start - s->model->program->fence_bytes, "before the start"));
+    return check_fence(s, b, start + b->bytes, "past the end");
+}
+
+static ingot_status poison_dying(const Step *s, const ingot_buffer *b, bool written)
+{
+    (void)written;
+    if (b->region != INGOT_ARENA || b->last != s->index)
+        return INGOT_OK;
+    return poison(s->model, planned_address(s->model, b), b->bytes);
+}
+
+static ingot_status each_buffer(const Step *s, Visit *visit)
+{
+    const ingot_buffer *buffers = s->model->program->buffers;
+    const int *arguments = s->schedule->lists + s->command->arguments;
+
+    for (int i = 0; i < s->kernel->argument_count; i++)
+        TRY(visit(s, &buffers[arguments[i]], s->kernel->access[i] != 'r'));
+    if (s->command->workspace != INGOT_NO_BUFFER)
+        TRY(visit(s, &buffers[s->command->workspace], true));
+    return INGOT_OK;
+}
+
+/* An output that no kernel fills then shows, as does a read of an activation never written. */
+static ingot_status poison_call(ingot_model *m, int entry)
+{
+    const ingot_entry *e = &m->program->signature.entries[entry];
+
+    for (int i = e->input_count; i < port_count(m->program, entry); i++)
+        TRY(poison(m, m->ports[i], e->ports[i].bytes));
+    return poison(m, m->arena, m->program->region_bytes[INGOT_ARENA]);
+}
+
+ingot_status ingot_guarded_step(ingot_model *m, int entry, int command)
+{
+    const ingot_schedule *schedule = &m->program->schedules[entry];
+    const ingot_command *c = &schedule->commands[command];
+    const Step s = {m, schedule, command, c, &m->program->kernels[c->kernel]};
+
+    if (command == 0)
+        TRY(poison_call(m, entry));
+    TRY(each_buffer(&s, raise_fences));
+    TRY(m->backend->step(m, entry, command));
+    TRY(each_buffer(&s, check_fences));
+    return each_buffer(&s, poison_dying);
+}
+
+ingot_status ingot_guarded_run(ingot_model *m, int entry)
+{
+    for (int c = 0; c < m->program->schedules[entry].command_count; c++)
+        TRY(ingot_guarded_step(m, entry, c));
+    return INGOT_OK;
+}

@@ -1,0 +1,90 @@
+/* Looking inside an instance: see inspect.h. */
+#include "model.h"
+
+static ingot_status check_range(const ingot_model *m, ingot_region region, uint64_t offset,
+                                const void *data, uint64_t bytes)
+{
+    const uint64_t *limits = m->program->region_bytes;
+
+    if (bytes && !data)
+        return FAIL(INGOT_BAD_ARGUMENT, "the data is NULL");
+    if ((unsigned)region >= INGOT_REGIONS || offset > limits[region] ||
+        bytes > limits[region] - offset)
+        return FAIL(INGOT_BAD_ARGUMENT, "the bytes lie outside their region");
+    return INGOT_OK;
+}
+
+static ingot_status read_region(ingot_model *m, ingot_region region, uint64_t offset, void *data,
+                                uint64_t bytes)
+{
+    TRY(check_range(m, region, offset, data, bytes));
+    if (bytes)
+        TRY(m->backend->copy_out(m, data, region_address(m, region) + offset, bytes));
+    return m->backend->wait(m);
+}
+
+static ingot_status write_region(ingot_model *m, ingot_region region, uint64_t offset,
+                                 const void *data, uint64_t bytes)
+{
+    TRY(check_range(m, region, offset, data, bytes));
+    if (region == INGOT_WEIGHTS)
+        return FAIL(INGOT_BAD_ARGUMENT, "weights are replaced whole, from a file");
+    if (bytes)
+        TRY(m->backend->copy_in(m, region_address(m, region) + offset, data, bytes));
+    return m->backend->wait(m);
+}
+
+ingot_status ingot_read(ingot_model *model, ingot_region region, uint64_t offset, void *data,
+                        uint64_t bytes)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    return ingot_end(model, read_region(model, region, offset, data, bytes));
+}
+
+ingot_status ingot_write(ingot_model *model, ingot_region region, uint64_t offset, const void *data,
+                         uint64_t bytes)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    return ingot_end(model, write_region(model, region, offset, data, bytes));
+}
+
+static ingot_status step(ingot_model *m, int entry, int command)
+{
+    TRY(ingot_check_entry(m, entry));
+    if (command < 0 || command >= m->program->schedules[entry].command_count)
+        return FAIL(INGOT_BAD_ARGUMENT, "there is no command %d", command);
+    ingot_stage_ports(m, entry);
+    TRY(m->program->fence_bytes ? ingot_guarded_step(m, entry, command)
+                                : m->backend->step(m, entry, command));
+    return ingot_finish(m);
+}
+
+ingot_status ingot_step(ingot_model *model, int entry, int command)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    return ingot_end(model, step(model, entry, command));
+}
+
+static ingot_status time_calls(ingot_model *m, int entry, int commands, int calls, double *us)
+{
+    TRY(ingot_check_entry(m, entry));
+    if (commands < 0 || commands > m->program->schedules[entry].command_count || calls < 1 || !us)
+        return FAIL(INGOT_BAD_ARGUMENT, "cannot time %d calls of %d commands", calls, commands);
+    ingot_stage_ports(m, entry);
+    TRY(m->backend->time(m, entry, commands, calls, us));
+    return ingot_finish(m);
+}
+
+ingot_status ingot_time(ingot_model *model, int entry, int commands, int calls, double *us)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    return ingot_end(model, time_calls(model, entry, commands, calls, us));
+}
+
+ingot_status ingot_replace_kernel(ingot_model *model, int kernel, const ingot_code *code)
+{
+    TRY(ingot_begin(model, OWN_STREAM));
+    if (!model->backend->replace_kernel || kernel < 0 || kernel >= model->program->kernel_count)
+        return ingot_end(model, FAIL(INGOT_BAD_ARGUMENT, "there is no GPU kernel %d", kernel));
+    return ingot_end(model, model->backend->replace_kernel(model, kernel, code));
+}

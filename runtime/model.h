@@ -1,0 +1,157 @@
+/* An instance, and the backends that run one. Private to the runtime. */
+#ifndef INGOT_RUNTIME_MODEL_H
+#define INGOT_RUNTIME_MODEL_H
+
+#include "inspect.h"
+#include "weights_format.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#pragma GCC visibility push(hidden)
+
+enum { MESSAGE_BYTES = 1024, PORT_ALIGNMENT = 16 };
+
+/* Returns from the caller unless the call succeeds. */
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        const ingot_status tried = (call);                                                         \
+        if (tried != INGOT_OK)                                                                     \
+            return tried;                                                                          \
+    } while (0)
+
+/* Sets this thread's message, and gives `status`. */
+#define FAIL(status, ...) (ingot_set_message(__VA_ARGS__), (status))
+#define FAIL_NO_MEMORY() FAIL(INGOT_OUT_OF_MEMORY, "out of host memory")
+
+void ingot_set_message(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* What an instance and its clones have in common. */
+typedef struct {
+    const ingot_program *program;
+    const ingot_machine *machine;
+    ingot_options options; /* its strings last only through ingot_create */
+    char *weights;
+    void *device; /* the backend's */
+
+    pthread_mutex_t lock; /* guards `instances`; taken before any instance's */
+    ingot_model *instances;
+} Shared;
+
+struct ingot_model {
+    const ingot_program *program;
+    const struct ingot_backend *backend;
+    Shared *shared;
+    ingot_model *next;
+
+    pthread_mutex_t lock; /* guards the rest */
+    char *state, *arena, *staging;
+    char **ports;    /* where the current call's are */
+    uint32_t *fault; /* host memory; 0, or the code of a fault not yet reported */
+    void *device;    /* the backend's */
+    ingot_statistics stats;
+    atomic_uint_fast64_t graphs_evicted; /* counted by whichever instance evicts */
+    char message[MESSAGE_BYTES];
+};
+
+/* A weights file whose header suits the program. */
+typedef struct {
+    const char *path;
+    int descriptor;
+    ingot_weights_header header;
+} WeightsFile;
+
+/* Stands for the instance's own stream, since NULL is CUDA's default one. */
+#define OWN_STREAM ((void *)-1)
+
+/* `close` and `destroy` undo as much as `open` and `create` got done. The functions after `leave`
+ * are called between it and `enter`, and take effect in order, by the next `wait` at the latest. */
+struct ingot_backend {
+    bool host_memory; /* kernels can use the caller's host pointers */
+
+    ingot_status (*open)(Shared *shared);
+    void (*close)(Shared *shared);
+    ingot_status (*create)(ingot_model *m); /* its regions, with the state zeroed */
+    void (*destroy)(ingot_model *m);
+
+    ingot_status (*enter)(ingot_model *m, void *stream);
+    ingot_status (*leave)(ingot_model *m);
+
+    ingot_status (*load_weights)(ingot_model *m, const WeightsFile *file, bool replacing);
+    ingot_status (*copy_in)(ingot_model *m, char *to, const void *from, uint64_t bytes);
+    ingot_status (*copy_out)(ingot_model *m, void *to, const char *from, uint64_t bytes);
+    ingot_status (*fill)(ingot_model *m, char *to, unsigned char value, uint64_t bytes);
+    ingot_status (*run)(ingot_model *m, int entry);
+    ingot_status (*step)(ingot_model *m, int entry, int command);
+    ingot_status (*wait)(ingot_model *m);
+
+    /* See inspect.h. The last may be NULL. */
+    ingot_status (*time)(ingot_model *m, int entry, int commands, int calls, double *us);
+    ingot_status (*replace_kernel)(ingot_model *m, int kernel, const ingot_code *code);
+};
+
+/* Every public call on an instance is ingot_begin and, if that succeeds, ingot_end, which keeps the
+ * message of a failure and passes the status on. */
+ingot_status ingot_begin(ingot_model *m, void *stream);
+ingot_status ingot_end(ingot_model *m, ingot_status status);
+ingot_status ingot_keep_message(ingot_model *m, ingot_status status); /* with the lock held */
+
+ingot_status ingot_check_entry(const ingot_model *m, int entry);
+void ingot_stage_ports(ingot_model *m, int entry); /* binds every port to the staging area */
+ingot_status ingot_finish(ingot_model *m);         /* waits, and reports a fault */
+
+/* These run commands inside fences: see plan_guard in the compiler. */
+ingot_status ingot_guarded_step(ingot_model *m, int entry, int command);
+ingot_status ingot_guarded_run(ingot_model *m, int entry);
+
+/* Loads the weights of `m`'s family; `path` may be NULL for the default. */
+ingot_status ingot_weights_load(ingot_model *m, const char *path, bool replacing);
+ingot_status ingot_weights_read(const WeightsFile *file, uint64_t offset, void *data, size_t bytes);
+ingot_status ingot_weights_verify(const WeightsFile *file, uint64_t checksum);
+
+static inline char *region_address(const ingot_model *m, ingot_region region)
+{
+    char *const bases[] = {m->shared->weights, m->state, m->arena, m->staging};
+
+    return bases[region];
+}
+
+/* Where the plan puts a buffer. An empty region has no address, and neither have its buffers. */
+static inline char *planned_address(const ingot_model *m, const ingot_buffer *b)
+{
+    char *base = region_address(m, b->region);
+
+    return base ? base + b->offset : NULL;
+}
+
+/* Where the current call finds it. */
+static inline char *buffer_address(const ingot_model *m, int buffer)
+{
+    const ingot_buffer *b = &m->program->buffers[buffer];
+
+    return b->region == INGOT_STAGING ? m->ports[b->port] : planned_address(m, b);
+}
+
+static inline int port_count(const ingot_program *p, int entry)
+{
+    return p->signature.entries[entry].input_count + p->signature.entries[entry].output_count;
+}
+
+static inline int most_arguments(const ingot_program *p)
+{
+    int most = 0;
+
+    for (int k = 0; k < p->kernel_count; k++)
+        if (p->kernels[k].argument_count > most)
+            most = p->kernels[k].argument_count;
+    return most;
+}
+
+/* Zeroed, and NULL only when memory is short. */
+#define NEW_ARRAY(Type, count) ((Type *)calloc((count) ? (size_t)(count) : 1, sizeof(Type)))
+
+#pragma GCC visibility pop
+
+#endif
