@@ -5,8 +5,9 @@
 #include "target/target.h"
 
 extern const Family map_family, rows_family;
+extern const Family attention_split_family, attention_tiled_family, gemv_family;
 
 /* For an array's initialiser. Among solutions of equal cost, the earlier family's wins. */
-#define CUDA_FAMILIES &map_family, &rows_family
+#define CUDA_FAMILIES &map_family, &rows_family, &attention_split_family, &attention_tiled_family, &gemv_family
 
 #endif

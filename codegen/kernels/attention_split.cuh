@@ -1,0 +1,327 @@
+// Attention for few rows, where latency is what counts: short sequences at a small batch, and
+// decoding. A block takes `tile_rows` rows and `tile_values` columns of the result. The keys are
+// dealt out, `warp_keys` at a time, to its warps and to the `splits` blocks of its cluster.
+// Operands go from global memory straight to registers, all requested at once; shared memory only
+// carries the partial results.
+//
+// When `eager`, a warp requests its first keys without waiting to learn the length, and asks L2 for
+// them even before that. Those past the length never reach the result.
+#pragma once
+
+#include "attention.cuh"
+#include "ptx_sm90.cuh"
+
+namespace attention
+{
+
+// One row's result over some of the keys, in shared memory. The odd size in 16-byte units spreads
+// neighbouring rows over the banks.
+template <int columns>
+struct Partial {
+    float4 sums[columns / 4];
+    float4 header; // x is the peak and y the total
+};
+
+// `width` columns of a row, merged from `count` partial results that lie `stride` apart.
+template <int width>
+struct Merged {
+    float peak, total = 0, sums[width] = {};
+
+    template <class K, int count, int stride, int columns>
+    INGOT_DEVICE void gather(const Partial<columns> *parts, int column)
+    {
+        peak = HIDDEN;
+#pragma unroll
+        for (int p = 0; p < count; p++)
+            peak = fmaxf(peak, parts[p * stride].header.x);
+#pragma unroll
+        for (int p = 0; p < count; p++) {
+            const Partial<columns> &part = parts[p * stride];
+            const float factor = weight<K>(part.header.x, finite_peak(peak));
+
+            total += factor * part.header.y;
+#pragma unroll
+            for (int i = 0; i < width; i += 4) {
+                const float4 v = part.sums[(column + i) / 4];
+                sums[i] += factor * v.x;
+                sums[i + 1] += factor * v.y;
+                sums[i + 2] += factor * v.z;
+                sums[i + 3] += factor * v.w;
+            }
+        }
+    }
+};
+
+template <class K>
+struct Split {
+    using Index = typename K::Index;
+    using Part = Partial<K::tile_values>;
+    static constexpr int warps = K::warps, row_tiles = K::tile_rows / 16;
+    static constexpr int key_tiles = K::warp_keys / 8, slabs = Tile<K>::slabs;
+    static constexpr int value_slabs = K::tile_values / SLAB;
+    static constexpr int value_tiles = (K::value_size + K::tile_values - 1) / K::tile_values;
+    static constexpr int pass_keys = K::splits * warps * K::warp_keys;
+    static constexpr int live_rows = Tile<K>::rows < K::tile_rows ? Tile<K>::rows : K::tile_rows;
+    static constexpr int owned_rows = (live_rows + K::splits - 1) / K::splits;
+    static constexpr int width = live_rows * K::tile_values / 4 <= K::threads ? 4 : 8;
+    static constexpr int row_items = K::tile_values / width;
+
+    struct Shared {
+        Part of_warps[warps][live_rows];
+        Part of_blocks[K::splits > 1 ? K::splits : 1][K::splits > 1 ? owned_rows : 1];
+        uint64_t arrived;
+    };
+
+    const K &k;
+    Shared &shared = *reinterpret_cast<Shared *>(shared_memory());
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int rank = blockIdx.x % K::splits;
+    const int first_column = blockIdx.x / K::splits % value_tiles * K::tile_values;
+    Tile<K> tile{blockIdx.x / K::splits / value_tiles};
+
+    Softmax<K, K::tile_values> softmax[row_tiles];
+    Adjustment<K, K::warp_keys> adjustment[row_tiles];
+    uint4 keys[key_tiles][slabs], values[key_tiles][value_slabs];
+
+    INGOT_DEVICE explicit Split(const K &kernel) : k(kernel) {}
+
+    INGOT_DEVICE const void *key_chunk(Index first, int i, int slab, Index end) const
+    {
+        const Index key = first + i * 8 + lane / 4;
+        const int chunk = slab * 4 + lane % 4;
+        return key < end && chunk < K::k_chunks ? k.k_address(tile.batch, tile.kv_head, key, chunk)
+                                                : nullptr;
+    }
+
+    INGOT_DEVICE const void *value_chunk(Index first, int i, int slab, Index end) const
+    {
+        const Index key = first + i * 8 + lane / 4;
+        const int chunk = first_column / 8 + slab * 4 + lane % 4;
+        return key < end && chunk < K::v_chunks ? k.v_address(tile.batch, tile.kv_head, key, chunk)
+                                                : nullptr;
+    }
+
+    // L2 is where the writes of earlier kernels land, so this cannot make anything stale.
+    INGOT_DEVICE void prefetch(Index first) const
+    {
+#pragma unroll
+        for (int i = 0; i < key_tiles; i++) {
+#pragma unroll
+            for (int slab = 0; slab < slabs; slab++)
+                if (const void *chunk = key_chunk(first, i, slab, K::keys))
+                    prefetch_l2(chunk);
+#pragma unroll
+            for (int slab = 0; slab < value_slabs; slab++)
+                if (const void *chunk = value_chunk(first, i, slab, K::keys))
+                    prefetch_l2(chunk);
+        }
+    }
+
+    INGOT_DEVICE void load_keys(Index first, Index end)
+    {
+#pragma unroll
+        for (int i = 0; i < key_tiles * slabs; i++)
+            keys[i / slabs][i % slabs] =
+                chunk_or_zeros(key_chunk(first, i / slabs, i % slabs, end));
+        if (K::keys % pass_keys == 0 || first < K::keys) {
+#pragma unroll
+            for (int r = 0; r < row_tiles; r++)
+                adjustment[r].load(k, tile, 16 * r, first);
+        }
+    }
+
+    INGOT_DEVICE void load_values(Index first, Index end)
+    {
+#pragma unroll
+        for (int i = 0; i < key_tiles * value_slabs; i++)
+            values[i / value_slabs][i % value_slabs] =
+                chunk_or_zeros(value_chunk(first, i / value_slabs, i % value_slabs, end));
+    }
+
+    // Transposing word j of each lane's chunk makes a fragment whose product leaves that lane with
+    // columns 2j and 2j + 1 of the same chunk.
+    INGOT_DEVICE void add_values(const uint32_t (&weights)[row_tiles][key_tiles / 2][4],
+                                 Index first, Index end)
+    {
+#pragma unroll
+        for (int step = 0; step < key_tiles / 2; step++) {
+#pragma unroll
+            for (int j = 0; j < 4 * value_slabs; j++) {
+                uint32_t b[2];
+#pragma unroll
+                for (int half = 0; half < 2; half++) {
+                    const uint4 &v = values[2 * step + half][j / 4];
+                    const uint32_t word = j % 4 == 0   ? v.x
+                                          : j % 4 == 1 ? v.y
+                                          : j % 4 == 2 ? v.z
+                                                       : v.w;
+                    const bool unfilled =
+                        K::eager && first + 16 * step + 8 * half + lane / 4 >= end;
+                    b[half] = movmatrix(unfilled ? 0 : word);
+                }
+#pragma unroll
+                for (int r = 0; r < row_tiles; r++)
+                    mma<typename K::Element>(softmax[r].sums[j], weights[r][step], b[0], b[1]);
+            }
+        }
+    }
+
+    // The next pass's keys and values are requested as soon as their registers are free.
+    INGOT_DEVICE void pass(Index first, Index end)
+    {
+        constexpr bool single = K::keys <= pass_keys;
+        const bool more = !single && first + pass_keys < end;
+        float scores[row_tiles][key_tiles][4] = {};
+        uint32_t weights[row_tiles][key_tiles / 2][4];
+
+#pragma unroll
+        for (int r = 0; r < row_tiles; r++) {
+#pragma unroll
+            for (int i = 0; i < slabs * key_tiles; i++)
+                softmax[r].score(scores[r][i % key_tiles], i / key_tiles,
+                                 keys[i % key_tiles][i / key_tiles]);
+            adjustment[r].apply(scores[r], tile, 16 * r, first,
+                                first + K::warp_keys <= tile.end(16 * r));
+        }
+        if (more)
+            load_keys(first + pass_keys, end);
+#pragma unroll
+        for (int r = 0; r < row_tiles; r++)
+            softmax[r].weigh(scores[r], weights[r], single);
+        add_values(weights, first, end);
+        if (more)
+            load_values(first + pass_keys, end);
+    }
+
+    INGOT_DEVICE void publish()
+    {
+#pragma unroll
+        for (int i = 0; i < (live_rows + 7) / 8; i++) {
+            const auto &s = softmax[i / 2];
+            const int half = i % 2, row = 8 * i + lane / 4;
+            const float total = s.row_total(half);
+
+            if (row >= live_rows)
+                continue;
+            Part &part = shared.of_warps[warp][row];
+            if (lane % 4 == 0)
+                part.header = {s.peak[half], total, 0, 0};
+#pragma unroll
+            for (int j = 0; j < K::tile_values / 8; j += 2)
+                part.sums[j / 4 * 8 + lane % 4 * 2 + j % 4 / 2] = {
+                    s.sums[j][2 * half], s.sums[j][2 * half + 1], s.sums[j + 1][2 * half],
+                    s.sums[j + 1][2 * half + 1]};
+        }
+    }
+
+    INGOT_DEVICE void finish(int row, int column, Merged<width> &merged) const
+    {
+        const float factor = normalizer(merged.total);
+#pragma unroll
+        for (int i = 0; i < width; i++)
+            merged.sums[i] *= factor;
+        if (tile.has(row) && first_column + column < K::value_size)
+            tile.store(k, row, first_column + column, merged.sums);
+    }
+
+    // In a cluster, row r is finished by block r % splits, to which the others send their parts.
+    INGOT_DEVICE int own_rows() const
+    {
+        return (live_rows - rank + K::splits - 1) / K::splits;
+    }
+
+    INGOT_DEVICE void expect_parts() const
+    {
+        const uint32_t barrier = shared_address(&shared.arrived);
+        if (threadIdx.x == 0) {
+            mbarrier_init(barrier, 1);
+            mbarrier_arrive_expect(barrier, own_rows() * K::splits * int(sizeof(Part)));
+            mbarrier_init_fence();
+        }
+        __syncwarp();
+        cluster_arrive_relaxed();
+        cluster_wait();
+    }
+
+    INGOT_DEVICE void send(int row, int column, const Merged<width> &merged) const
+    {
+        const Part &part = shared.of_blocks[rank][row / K::splits];
+        const auto remote = [&](const void *p) {
+            return cluster_address(shared_address(p), row % K::splits);
+        };
+        const float *sums = merged.sums;
+
+#pragma unroll
+        for (int i = 0; i < width; i += 4)
+            cluster_store_async(remote(&part.sums[(column + i) / 4]),
+                                float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]},
+                                remote(&shared.arrived));
+        if (column == 0)
+            cluster_store_async(remote(&part.header), float4{merged.peak, merged.total, 0, 0},
+                                remote(&shared.arrived));
+    }
+
+    INGOT_DEVICE void merge() const
+    {
+        for (int item = threadIdx.x; item < live_rows * row_items; item += K::threads) {
+            const int row = item / row_items, column = item % row_items * width;
+            Merged<width> merged;
+
+            merged.template gather<K, warps, live_rows>(&shared.of_warps[0][row], column);
+            if constexpr (K::splits > 1)
+                send(row, column, merged);
+            else
+                finish(row, column, merged);
+        }
+        if constexpr (K::splits > 1) {
+            for (int item = threadIdx.x; item < own_rows() * row_items; item += K::threads) {
+                const int slot = item / row_items, column = item % row_items * width;
+                Merged<width> merged;
+
+                mbarrier_wait(shared_address(&shared.arrived), 0);
+                merged.template gather<K, K::splits, owned_rows>(&shared.of_blocks[0][slot],
+                                                                 column);
+                finish(slot * K::splits + rank, column, merged);
+            }
+        }
+    }
+
+    INGOT_DEVICE void run()
+    {
+        Index first = (warp * K::splits + rank) * K::warp_keys;
+
+        grid_trigger();
+        if constexpr (K::eager)
+            prefetch(first);
+        if constexpr (K::splits > 1)
+            expect_parts();
+        grid_wait();
+
+        tile.load_bounds(k);
+#pragma unroll
+        for (int r = 0; r < row_tiles; r++)
+            softmax[r].load_queries(k, tile, 16 * r);
+
+        const Index end = tile.end(K::tile_rows - 1);
+        load_keys(first, K::eager ? K::keys : end);
+        load_values(first, K::eager ? K::keys : end);
+
+        // An eager first pass is unconditional, or its loads would sink below the length's.
+#pragma unroll 1
+        for (bool more = K::eager || first<end; more; more = K::keys> pass_keys && first < end) {
+            pass(first, end);
+            first += pass_keys;
+        }
+        publish();
+        __syncthreads();
+        merge();
+    }
+};
+
+} // namespace attention
+
+template <class K>
+INGOT_DEVICE void attention_split(const K &k)
+{
+    attention::Split<K>(k).run();
+}

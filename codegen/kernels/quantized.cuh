@@ -1,0 +1,75 @@
+// Decodes packed weights in registers. A word holds 32 / bits unsigned codes; codes 2i and 2i + 1
+// start at bits i * bits and 16 + i * bits. A weight is (code - zero) * scale.
+#pragma once
+
+#include "ptx.cuh"
+
+// The zero point of weights that state none.
+template <int bits>
+constexpr int middle_code = 1 << (bits - 1);
+
+// Code `i` of a word. Set into the mantissa of 2^23, it needs no conversion instruction.
+template <int bits>
+INGOT_DEVICE float code_value(uint32_t word, int i)
+{
+    const uint32_t code = word >> (i / 2 * bits + i % 2 * 16) & ((1u << bits) - 1);
+    return __uint_as_float(code | 0x4b000000u) - 8388608.f;
+}
+
+// Codes 2i and 2i + 1 less the middle code, exactly, as a pair of T. `i` should be a constant.
+//
+// A code stays where it lies in the mantissa, under the exponent that gives its lowest bit the
+// value 1, so one shift serves as many pairs as a mantissa holds.
+template <class T, int bits>
+INGOT_DEVICE uint32_t centered_pair(uint32_t word, int i)
+{
+    constexpr int mantissa = is_same<T, f16> ? 10 : 7, bias = is_same<T, f16> ? 15 : 127;
+    constexpr uint32_t both = 0x10001;
+    constexpr int and_or = (0xf0 & 0xcc) | 0xaa, not_and_or = (0x0f & 0xcc) | 0xaa;
+
+    if constexpr (bits > mantissa) {
+        // The low seven bits make 128 + low. The eighth, inverted, raises a 128 to 256.
+        constexpr uint32_t base = ((bias + mantissa) << mantissa) * both;
+        const uint32_t codes = word >> i * bits;
+        return sub2<T>(lop3<and_or>(codes, 0x7f * both, base),
+                       lop3<not_and_or>(codes, 0x80 * both, base));
+    } else {
+        const int place = i % (mantissa / bits) * bits;
+        const uint32_t base = ((bias + mantissa - place) << mantissa) * both;
+        const uint32_t mask = (((1u << bits) - 1) << place) * both;
+        return sub2<T>(lop3<and_or>(word >> (i * bits - place), mask, base),
+                       base | (middle_code<bits> << place) * both);
+    }
+}
+
+// The scales and zero points of one row of a quantized product's weights, wherever they are kept.
+template <class K>
+struct RowScales {
+    const float *scales, *zeros;
+
+    // Columns past the last group are padding, and may take any finite value.
+    INGOT_DEVICE static int group_of(int column)
+    {
+        const unsigned group = K::groups == 1 ? 0 : unsigned(column) / unsigned(K::group);
+        return group < K::groups ? group : K::groups - 1;
+    }
+
+    INGOT_DEVICE float zero(int group) const
+    {
+        return K::has_zeros ? zeros[group] : float(middle_code<K::bits>);
+    }
+
+    // Weight `i` of the word whose first column is `column`.
+    INGOT_DEVICE float weight(uint32_t word, int column, int i) const
+    {
+        const int group = group_of(K::group % (32 / K::bits) == 0 ? column : column + i);
+        return (code_value<K::bits>(word, i) - zero(group)) * scales[group];
+    }
+
+    // Weights 2i and 2i + 1, rounded to the product's element type.
+    INGOT_DEVICE uint32_t pair(uint32_t word, int column, int i) const
+    {
+        return pack2<typename K::Element>(weight(word, column, 2 * i),
+                                          weight(word, column, 2 * i + 1));
+    }
+};

@@ -1,0 +1,89 @@
+/* Attention for many rows, through shared memory: see codegen/kernels/attention_tiled.cuh. */
+#include "base/checked.h"
+#include "target/attention.h"
+#include "target/cuda_families.h"
+#include "target/cuda_limits.h"
+
+#include <math.h>
+
+enum { MAX_REGISTERS = 240 };
+
+typedef struct {
+    int tile_rows, warps, tile_keys, stages;
+} Choice;
+
+static int64_t registers(const Attention *at, Choice c)
+{
+    const int64_t per_tile = attention_slabs(at) * 8 + round_up(at->value_size, 16) / 2 +
+                             c.tile_keys / 2 + attention_adjustment_registers(at, c.tile_keys);
+
+    return 44 + c.tile_rows / c.warps / 16 * per_tile;
+}
+
+static int shared_bytes(const Attention *at, Choice c)
+{
+    const int64_t columns = round_up(at->value_size, 16);
+    const int64_t stage = c.tile_keys * ((attention_slabs(at) | 1) * 64 + 2 * columns + 16);
+    const int64_t ring = min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage;
+
+    return (int)max64(ring, c.warps * 16 * (columns + 8) * 4);
+}
+
+static int resident_blocks(const Machine *m, const Attention *at, Choice c)
+{
+    return (int)max64(1, min64(m->shared_bytes / (shared_bytes(at, c) + 1024),
+                               2048 / c.warps / round_up(registers(at, c), 8)));
+}
+
+static double cost_us(const Machine *m, const Kernel *k, Choice c)
+{
+    const Attention *at = &k->attention;
+    const double steps = ceil(attention_seen_keys(at) / c.tile_keys);
+    const double load = ceil((double)attention_tiles(at, c.tile_rows) / m->processors);
+    const double resident = fmin(load, resident_blocks(m, at, c));
+    const double sizes = (double)(at->size + at->value_size);
+    /* The softmax costs about as much as 64 more elements of each head. Warps of 32 rows read
+     * shared memory half as often, and a processor needs a dozen warps to hide their latency. */
+    const double flops = 2.0 * c.tile_rows * c.tile_keys * (sizes + 64);
+    const double rate = m->flops_per_us / m->processors *
+                        (c.tile_rows > 16 * c.warps ? 0.5 : 0.42) *
+                        fmin(1, 0.4 + resident * c.tile_rows / 320);
+    const double step = flops / rate + c.tile_keys * sizes * 2 / (c.stages > 2 ? 400e3 : 300e3);
+
+    return 1.0 + ceil(load / resident) * 0.9 + load * steps * step;
+}
+
+static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)
+{
+    const Attention *at = &k->attention;
+    Solution *s = attention_solution(a, list, &attention_tiled_family, at, c.tile_rows, c.warps);
+
+    solution_set(a, s, "tile_keys", c.tile_keys);
+    solution_set(a, s, "stages", c.stages);
+    s->grid[0] = attention_tiles(at, c.tile_rows);
+    s->shared_bytes = shared_bytes(at, c);
+    s->blocks_per_processor = resident_blocks(m, at, c);
+    s->cost_us = cost_us(m, k, c);
+}
+
+static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    static const Choice general = {64, 4, 32, 2}; /* fits the largest heads on any machine */
+    static const Choice choices[] = {{64, 4, 64, 2},  {64, 4, 64, 3},  {128, 4, 64, 2},
+                                     {128, 4, 64, 3}, {128, 8, 64, 2}, {128, 8, 64, 3},
+                                     {128, 4, 32, 3}, {32, 2, 64, 3}};
+    const Attention *at = &k->attention;
+
+    if (!cuda_takes_attention(m, at))
+        return;
+    offer(a, m, k, general, list);
+    for (int i = 0; i < COUNT(choices); i++) {
+        const Choice c = choices[i];
+
+        if (attention_rows(at) > c.tile_rows / 2 && registers(at, c) <= MAX_REGISTERS &&
+            shared_bytes(at, c) <= m->shared_bytes)
+            offer(a, m, k, c, list);
+    }
+}
+
+const Family attention_tiled_family = {"attention_tiled", TARGET_CUDA, KERNEL_ATTENTION, propose};
