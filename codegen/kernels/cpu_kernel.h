@@ -71,6 +71,17 @@ CPU_INLINE void *take(char **scratch, int64_t count, size_t size)
     return start;
 }
 
+typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, int64_t first,
+                            int64_t end);
+
+/* Defines `name_tasks`, which the thread pool calls, on `name_run`. A task is `grain` units. */
+#define DEFINE_KERNEL(name, units, grain)                                                          \
+    static void name##_tasks(void *const *args, void *scratch, uint32_t *fault, int64_t first,     \
+                             int64_t end)                                                          \
+    {                                                                                              \
+        name##_run(&(Call){args, fault, scratch, first * (grain), lesser(end * (grain), units)});  \
+    }
+
 /* Defines `Type name(values, count)`, which combines the values in an order that vectorises.
  * `combination` is an expression in `left` and `right`. */
 #define DEFINE_REDUCTION(name, Type, identity, combination)                                        \

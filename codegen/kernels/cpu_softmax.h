@@ -40,6 +40,11 @@ CPU_INLINE Rows attention_keys(const Attention *a, const Call *call, Rows querie
     return (Rows){queries.batch, queries.head / (a->heads / a->kv_heads), 0, lesser(length, seen)};
 }
 
+CPU_INLINE float softmax_score(float score, bool visible, float bias)
+{
+    return pick_f32(visible & (bias != HIDDEN), score + bias, HIDDEN);
+}
+
 /* A NaN is passed over here, and spoils its query through its own weight. */
 CPU_INLINE float softmax_peak(float peak, float score)
 {

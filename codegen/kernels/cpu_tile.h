@@ -60,7 +60,9 @@ CPU_INLINE void tile_store(float *to, Registers sums, int rows, bool adds)
         for (int v = 0; v < PANEL_VECTORS; v++) {
             Vector *place = (Vector *)to + (ptrdiff_t)r * PANEL_VECTORS + v;
 
-            *place = adds ? *place + sums[r][v] : sums[r][v];
+            if (adds)
+                sums[r][v] += *place;
+            *place = sums[r][v];
         }
     }
 }

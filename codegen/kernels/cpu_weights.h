@@ -60,7 +60,9 @@ CPU_INLINE Vector panel_vector(const char *codes, int64_t i, Format format)
 /* Vector `i` of a quantized panel's zero points. */
 CPU_INLINE Vector panel_zeros(const Panel *p, int64_t i, int bits)
 {
-    return p->zeros ? ((const Vector *)p->zeros)[i] : (Vector){0} + (float)(1 << (bits - 1));
+    if (p->zeros)
+        return ((const Vector *)p->zeros)[i];
+    return (Vector){0} + (float)(1 << (bits - 1));
 }
 
 /* Writes steps [first, first + count) of a panel to `to`, in f32. */

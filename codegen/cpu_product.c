@@ -1,0 +1,164 @@
+/* A product's generated parts on the CPU: its operands, its epilogue and its description. */
+#include "codegen/cpu_emitter.h"
+
+static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
+{
+    const int width = e->kernel->product.chunk_width;
+    const Body *body = &segment->body;
+    const char *type = print_type(expr_type(e->kernel->product.dtype));
+    Writer *w = e->writer;
+
+    ASSERT(body->stages.count == 0);
+    p->lanes = body->lanes;
+    emit_open(w, "for (int64_t c = 0; c < PANEL; c += %d)", width);
+
+    const int mark = print_mark(p);
+
+    emit_line(w, "const int64_t chunk = (column + c) / %d - %" PRId64 ";", width,
+              segment->first / width);
+    emit_line(w, "const %s *const acc = (const %s *)sums + i * PANEL + c;", type, type);
+    emit_line(w, "if (chunk < 0 || chunk >= %" PRId64 ")", body->chunks);
+    emit_line(w, "    continue;");
+    print_stores(p, body, false);
+    for (int i = 0; i < body->stores.count; i++) {
+        if (body->stores.items[i].per_row) {
+            emit_line(w, "if (chunk != 0)");
+            emit_line(w, "    continue;");
+            print_stores(p, body, true);
+            break;
+        }
+    }
+    cpu_loop_end(p, mark);
+}
+
+static void emit_finish(Emitter *e)
+{
+    static const Signature signature = {
+        "void", ", Rows rows, int64_t column, const void *restrict sums", ", rows, column, sums"};
+    const Product *product = &e->kernel->product;
+    Printer p = cpu_open(e, "finish", signature, 1);
+
+    emit_line(e->writer, "const int64_t batch = rows.batch;");
+
+    const int mark = cpu_loop(&p, "i", "0", "rows.count");
+
+    emit_line(e->writer, "const int64_t row = batch * %" PRId64 " + rows.first + i;", product->m);
+    for (int i = 0; i < product->segments.count; i++)
+        emit_segment(e, &p, &product->segments.items[i]);
+    cpu_loop_end(&p, mark);
+    cpu_close(e, "finish", signature);
+}
+
+static bool has_matrices(const Product *product)
+{
+    const Expr *matrix = product->b_matrix;
+
+    return matrix && !(index_is_const(matrix) && matrix->low == 0);
+}
+
+/* The weights' Format, without its prefix. */
+static const char *weight_format(const Emitter *e)
+{
+    const WeightLayout *layout = &e->kernel->product.layout;
+    const DType t = e->kernel->args.items[layout->codes].dtype;
+
+    if (layout->bits)
+        return arena_format(e->arena, "INT%d", layout->bits);
+    return t == DT_F32 ? "F32" : t == DT_F16 ? "F16" : "BF16";
+}
+
+static void describe_weights(Emitter *e)
+{
+    const Product *product = &e->kernel->product;
+    const WeightLayout *layout = &product->layout;
+
+    emit_open(e->writer, ".weights =");
+    emit_line(e->writer, ".format = FORMAT_%s,", weight_format(e));
+    cpu_member(e, "panels", ceil_div(product->n, layout->panel));
+    cpu_member(e, "depth", product->k);
+    cpu_member(e, "codes", layout->codes);
+    cpu_member(e, "scales", layout->bits ? layout->scales : NO_ARG);
+    cpu_member(e, "zeros", layout->bits ? layout->zeros : NO_ARG);
+    if (layout->bits) {
+        cpu_member(e, "group", layout->group);
+        cpu_member(e, "groups", layout->groups);
+    }
+    if (has_matrices(product))
+        cpu_member_function(e, "matrix");
+    emit_close(e->writer, ",");
+}
+
+static void describe_gemm(Emitter *e)
+{
+    const Product *product = &e->kernel->product;
+    const WeightLayout *layout = &product->layout;
+
+    cpu_describe(e, "Gemm");
+    cpu_member(e, "n", product->n);
+    cpu_member(e, "depth", product->k);
+    if (product->m >= CPU_TILE_ROWS)
+        emit_line(e->writer, ".multiply = multiply_%d,", CPU_TILE_ROWS);
+    if (product->m % CPU_TILE_ROWS)
+        emit_line(e->writer, ".multiply_last = multiply_%d,", (int)(product->m % CPU_TILE_ROWS));
+    if (cpu_reads_panels(e->kernel) && e->kernel->args.items[layout->codes].dtype != DT_F32)
+        emit_line(e->writer, ".unpack = unpack_%s,", layout->bits ? "quantized" : "halves");
+}
+
+static void describe_gemv(Emitter *e)
+{
+    const int rows = (int)e->kernel->product.m;
+    const char *format = weight_format(e);
+    const char *name = arena_format(e->arena, "stream_%d_%s", rows, format);
+
+    cpu_define(e, name,
+               arena_format(e->arena, "DEFINE_STREAM(%s, %d, FORMAT_%s)", name, rows, format));
+    cpu_describe(e, "Gemv");
+    emit_line(e->writer, ".stream = %s,", name);
+}
+
+static void describe_dot(Emitter *e)
+{
+    const Product *product = &e->kernel->product;
+    const DType t = expr_type(product->dtype);
+    const char *name = arena_format(e->arena, "dot_%s", dtype_name(t));
+
+    cpu_define(e, name, arena_format(e->arena, "DEFINE_DOT(%s, %s)", name, print_type(t)));
+    cpu_describe(e, "Dot");
+    cpu_member(e, "n", product->n);
+    cpu_member(e, "depth", product->k);
+    cpu_member(e, "element_bytes", dtype_bytes(t));
+    emit_line(e->writer, ".dot = %s,", name);
+}
+
+void cpu_emit_product(Emitter *e)
+{
+    const Product *product = &e->kernel->product;
+    const Family *family = e->solution->family;
+    const bool panels = cpu_reads_panels(e->kernel);
+
+    if (product->prologue.stores.count)
+        cpu_emit_prologue(e, "a");
+    else
+        cpu_emit_fetch(e, "a", &product->a,
+                       family == &cpu_gemv_family ? 0 : solution_get(e->solution, "a_run"));
+    if (!panels)
+        cpu_emit_fetch(e, "b", &product->b, solution_get(e->solution, "b_run"));
+    else if (has_matrices(product))
+        cpu_emit_batch_value(e, "matrix", product->b_matrix);
+    emit_finish(e);
+
+    if (family == &cpu_gemm_family)
+        describe_gemm(e);
+    else if (family == &cpu_gemv_family)
+        describe_gemv(e);
+    else
+        describe_dot(e);
+    cpu_member(e, "m", product->m);
+    cpu_member_function(e, "a");
+    if (panels)
+        describe_weights(e);
+    else
+        cpu_member_function(e, "b");
+    cpu_member_function(e, "finish");
+    cpu_describe_end(e);
+}
