@@ -113,21 +113,29 @@ const char *cpu_stored(const Emitter *e, DType t, const char *value)
     return arena_format(e->arena, "(%s)%s", print_storage_type(t), value);
 }
 
-static void emit_kernel(Emitter *e)
+static void emit_kernel(Emitter *e, const Kernel *k)
 {
     static void (*const emitters[])(Emitter *) = {
         [KERNEL_ROWS] = cpu_emit_rows,           [KERNEL_PRODUCT] = cpu_emit_product,
         [KERNEL_ATTENTION] = cpu_emit_attention, [KERNEL_SCAN] = cpu_emit_scan,
         [KERNEL_SORT] = cpu_emit_sort,
     };
-    const Kernel *k = e->kernel;
 
+    e->kernel = k;
+    e->solution = k->solutions[0];
     emit_line(e->writer, "/* %s: %s */", k->name, kernel_summary(e->arena, k));
     emit_blank(e->writer);
     emitters[k->kind](e);
     emit_line(e->writer, "DEFINE_KERNEL(%s, %" PRId64 ", %" PRId64 ")", k->name,
               solution_get(e->solution, "units"), solution_get(e->solution, "grain"));
     emit_blank(e->writer);
+}
+
+void cpu_emit_kernel(Writer *w, const Kernel *k)
+{
+    Writer shared = {.arena = w->arena};
+
+    emit_kernel(&(Emitter){.arena = w->arena, .writer = w, .shared = &shared}, k);
 }
 
 static void emit_preamble(Writer *w, const Plan *plan, const Machine *m)
@@ -159,19 +167,11 @@ static void emit_preamble(Writer *w, const Plan *plan, const Machine *m)
 void cpu_emit(Writer *w, const Plan *plan, const char *table)
 {
     Writer kernels = {.arena = w->arena};
-    Emitter e = {
-        .arena = w->arena,
-        .writer = &kernels,
-        .machine = plan->program->target.machines[0],
-        .shared = w,
-    };
+    Emitter e = {.arena = w->arena, .writer = &kernels, .shared = w};
 
-    emit_preamble(w, plan, e.machine);
-    for (int i = 0; i < plan->kernels.count; i++) {
-        e.kernel = plan->kernels.items[i];
-        e.solution = e.kernel->solutions[0];
-        emit_kernel(&e);
-    }
+    emit_preamble(w, plan, plan->program->target.machines[0]);
+    for (int i = 0; i < plan->kernels.count; i++)
+        emit_kernel(&e, plan->kernels.items[i]);
     emit_blank(w);
     emit_bytes(w, writer_text(&kernels), kernels.length);
 

@@ -13,4 +13,7 @@
  * with its own scratch aligned to 64 bytes, and the result does not depend on the division. */
 void cpu_emit(Writer *w, const Plan *plan, const char *table);
 
+/* What that file has for one kernel, for people to read. */
+void cpu_emit_kernel(Writer *w, const Kernel *k);
+
 #endif

@@ -9,7 +9,6 @@
 typedef struct {
     Arena *arena;
     Writer *writer;
-    const Machine *machine;
     const Kernel *kernel;
     const Solution *solution;
     Writer *shared; /* definitions that come before all kernels */

@@ -35,12 +35,12 @@ typedef union {
     uint32_t bits;
 } F32Bits;
 
-CPU_INLINE uint32_t f32_bits(float x)
+CPU_INLINE uint32_t float_bits(float x)
 {
     return (F32Bits){.value = x}.bits;
 }
 
-CPU_INLINE float f32_of_bits(uint32_t bits)
+CPU_INLINE float bits_float(uint32_t bits)
 {
     return (F32Bits){.bits = bits}.value;
 }
@@ -55,17 +55,17 @@ CPU_INLINE uint32_t pick_bits(bool condition, uint32_t a, uint32_t b)
 
 CPU_INLINE float pick_f32(bool condition, float a, float b)
 {
-    return f32_of_bits(pick_bits(condition, f32_bits(a), f32_bits(b)));
+    return bits_float(pick_bits(condition, float_bits(a), float_bits(b)));
 }
 
 CPU_INLINE float bf16_to_f32(bf16 x)
 {
-    return f32_of_bits((uint32_t)x.bits << 16);
+    return bits_float((uint32_t)x.bits << 16);
 }
 
 CPU_INLINE bf16 f32_to_bf16(float x)
 {
-    const uint32_t bits = f32_bits(x);
+    const uint32_t bits = float_bits(x);
     const uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
 
     return (bf16){(uint16_t)(pick_bits(__builtin_isnan(x), bits | 0x400000, rounded) >> 16)};
@@ -76,24 +76,24 @@ CPU_INLINE float f16_to_f32(f16 x)
     const int32_t magnitude = x.bits & 0x7fff;
     const uint32_t rebias = pick_bits(magnitude >= 0x7c00, 224 << 23, 112 << 23);
     const uint32_t normal = ((uint32_t)magnitude << 13) + rebias;
-    const uint32_t denormal = f32_bits((float)magnitude * 0x1p-24F);
+    const uint32_t denormal = float_bits((float)magnitude * 0x1p-24F);
 
-    return f32_of_bits(pick_bits(magnitude < 0x400, denormal, normal) |
-                       ((uint32_t)x.bits << 16 & F32_SIGN));
+    return bits_float(pick_bits(magnitude < 0x400, denormal, normal) |
+                      ((uint32_t)x.bits << 16 & F32_SIGN));
 }
 
 CPU_INLINE f16 f32_to_f16(float x)
 {
     const float magnitude = __builtin_fabsf(x);
-    const uint32_t bits = f32_bits(magnitude);
+    const uint32_t bits = float_bits(magnitude);
     const uint32_t normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     /* Floats near a half are as far apart as denormal f16s, so the addition does the rounding. */
-    const uint32_t denormal = f32_bits(magnitude + 0.5F) - f32_bits(0.5F);
+    const uint32_t denormal = float_bits(magnitude + 0.5F) - float_bits(0.5F);
     uint32_t result = pick_bits(magnitude < 0x1p-14F, denormal, normal);
 
     result = pick_bits(magnitude >= 0x1p16F, 0x7c00, result);
     result = pick_bits(__builtin_isnan(x), 0x7e00, result);
-    return (f16){(uint16_t)(result | (f32_bits(x) & F32_SIGN) >> 16)};
+    return (f16){(uint16_t)(result | (float_bits(x) & F32_SIGN) >> 16)};
 }
 
 CPU_INLINE float div_f32(float a, float b)
@@ -118,7 +118,7 @@ CPU_INLINE float exp2_normal(float x)
     p = p * r + 0.0555033237F;
     p = p * r + 0.240226477F;
     p = p * r + 0.693147182F;
-    return (p * r + 1.0F) * f32_of_bits((f32_bits(rounded) + 127) << 23);
+    return (p * r + 1.0F) * bits_float((float_bits(rounded) + 127) << 23);
 }
 
 CPU_INLINE float exp_f32(float x)
@@ -130,7 +130,7 @@ CPU_INLINE float exp_f32(float x)
     const float n = rounded - F32_ROUNDER;
     const float r = (bounded - n * F32_LN2_HIGH) - n * F32_LN2_LOW;
     /* 2^n comes in two factors, since it may not be a normal number itself. */
-    const uint32_t exponents = f32_bits(rounded) - f32_bits(F32_ROUNDER) + 254;
+    const uint32_t exponents = float_bits(rounded) - float_bits(F32_ROUNDER) + 254;
     const uint32_t half = exponents >> 1;
     float p = 0.00138146F; /* |r| <= ln 2 / 2 */
 
@@ -140,16 +140,16 @@ CPU_INLINE float exp_f32(float x)
     p = p * r + 0.49999994F;
     p = (p * r + 1.0F) * r + 1.0F;
     return pick_f32(vanishes, 0.0F,
-                    p * f32_of_bits(half << 23) * f32_of_bits((exponents - half) << 23));
+                    p * bits_float(half << 23) * bits_float((exponents - half) << 23));
 }
 
 CPU_INLINE float log_f32(float x)
 {
     const uint32_t root_half = 0x3f3504f3;
     const bool denormal = x < 0x1p-126F;
-    const uint32_t bits = f32_bits(x * pick_f32(denormal, 0x1p24F, 1.0F)) - root_half;
+    const uint32_t bits = float_bits(x * pick_f32(denormal, 0x1p24F, 1.0F)) - root_half;
     const float n = (float)((int32_t)bits >> 23) - pick_f32(denormal, 24.0F, 0.0F);
-    const float r = f32_of_bits((bits & 0x7fffff) + root_half) - 1.0F;
+    const float r = bits_float((bits & 0x7fffff) + root_half) - 1.0F;
     float p = -0.0782112107F; /* 1 + r is between the roots of 1/2 and 2 */
 
     p = p * r + 0.130042225F;

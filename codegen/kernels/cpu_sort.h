@@ -18,7 +18,7 @@ typedef struct {
 /* NaN is the greatest value, and the two zeros are equal. */
 CPU_INLINE uint64_t sort_key_f32(float x)
 {
-    const uint32_t bits = f32_bits(x + 0.0F);
+    const uint32_t bits = float_bits(x + 0.0F);
 
     return pick_bits(__builtin_isnan(x), UINT32_MAX, bits ^ (-(bits >> 31) | F32_SIGN));
 }
