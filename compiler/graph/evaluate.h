@@ -13,8 +13,13 @@ typedef struct {
      * Inputs, states and weights are always supplied. */
     bool (*supplies)(void *context, const Node *n);
     void (*load)(void *context, const Node *n, Scalar *value);
-    void *context;
 
+    /* For callers that follow more than values. `step`, if set, is used in place of evaluate_node,
+     * and each value is followed by `extra_planes` arrays of its size, which start as zeros. */
+    bool (*step)(void *context, const Node *n, const Scalar *const *operands, Scalar *result);
+    int extra_planes;
+
+    void *context;
     const Node *fault; /* set to the first node that faults; evaluation goes on */
 } Evaluator;
 
@@ -26,6 +31,19 @@ Tensor evaluate_constant(Arena *a, Node *n);
 
 /* One operator, on values that have the shapes of its operands. False if it faults. */
 bool evaluate_node(const Node *n, const Scalar *const *operands, Scalar *result);
+
+/* Where one query of OP_ATTENTION, counted over batch, queries and heads, finds its operands. */
+typedef struct {
+    int64_t batch, row;
+    int64_t first_score;         /* in the mask and the bias */
+    int64_t first_key, key_step; /* in rows of k and v */
+} AttentionQuery;
+
+AttentionQuery attention_query(const Node *n, int64_t query);
+
+/* The weight that a query gives to each key. Returns how many it set; later keys have none. */
+int64_t evaluate_attention_weights(const Node *n, const Scalar *const *operands, int64_t query,
+                                   double *weights);
 
 /* Whether `n` can fault, and what to tell the user when it does. */
 bool node_can_fault(const Node *n);

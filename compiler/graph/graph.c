@@ -194,6 +194,25 @@ NodeList *graph_users(Arena *a, const Graph *g)
     return users;
 }
 
+ViewMap node_view_map(const Node *view)
+{
+    const Shape from = view->op == OP_RESHAPE ? view->shape : view->inputs[0]->shape;
+    ViewMap map = {0};
+
+    for (int i = 0; i < from.rank; i++) {
+        const int axis = view->op == OP_TRANSPOSE ? view->attrs.order[i] : i;
+
+        map.strides[i] = from.dims[axis] == 1 ? 0 : shape_stride(from, axis);
+    }
+    if (view->op == OP_SLICE) {
+        int64_t *stride = &map.strides[view->attrs.slice.axis];
+
+        map.offset = view->attrs.slice.start * *stride;
+        *stride *= view->attrs.slice.step;
+    }
+    return map;
+}
+
 const char *node_operator(Arena *a, const Node *n)
 {
     const char *name = ops[n->op].name;

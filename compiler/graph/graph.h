@@ -256,6 +256,13 @@ static inline bool node_is_map(const Node *n, Fn fn)
     return n->op == OP_MAP && n->attrs.fn == fn;
 }
 
+/* Where a view finds its elements: at `offset` + the sum of coordinate * stride, in its operand. */
+typedef struct {
+    int64_t offset, strides[MAX_RANK];
+} ViewMap;
+
+ViewMap node_view_map(const Node *view);
+
 /* "add", "reduce max", "attention". */
 const char *node_operator(Arena *a, const Node *n);
 
