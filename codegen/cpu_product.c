@@ -121,8 +121,9 @@ static void describe_dot(Emitter *e)
     const Product *product = &e->kernel->product;
     const DType t = expr_type(product->dtype);
     const char *name = arena_format(e->arena, "dot_%s", dtype_name(t));
+    const char *sign = dtype_is_signed(t) ? "u" : "";
 
-    cpu_define(e, name, arena_format(e->arena, "DEFINE_DOT(%s, %s)", name, print_type(t)));
+    cpu_define(e, name, arena_format(e->arena, "DEFINE_DOT(%s, %s%s)", name, sign, print_type(t)));
     cpu_describe(e, "Dot");
     cpu_member(e, "n", product->n);
     cpu_member(e, "depth", product->k);

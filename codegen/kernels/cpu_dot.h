@@ -14,6 +14,7 @@ typedef struct {
     Finish *finish;
 } Dot;
 
+/* Integers come as unsigned ones, which wrap; the factor 1U keeps narrow ones from becoming int. */
 #define DEFINE_DOT(name, Type)                                                                     \
     static void name(const void *a, const void *b, int64_t depth, void *sum)                       \
     {                                                                                              \
@@ -25,9 +26,9 @@ typedef struct {
                                                                                                    \
         for (; k + 16 <= depth; k += 16)                                                           \
             for (int i = 0; i < 16; i++)                                                           \
-                lanes[i] += x[k + i] * y[k + i];                                                   \
+                lanes[i] += 1U * x[k + i] * y[k + i];                                              \
         for (; k < depth; k++)                                                                     \
-            total += x[k] * y[k];                                                                  \
+            total += 1U * x[k] * y[k];                                                             \
         for (int i = 0; i < 16; i++)                                                               \
             total += lanes[i];                                                                     \
         memcpy(sum, &total, sizeof(total));                                                        \

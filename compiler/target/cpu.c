@@ -13,8 +13,9 @@ typedef struct {
     const char *features[8];
 } Processor;
 
-/* Integers wrap; and without traps or errno, selects and square roots vectorise. */
-#define FLAGS "-O2 -ftree-vectorize -fwrapv -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+/* Without traps or errno, selects and square roots vectorise. Values wrap by unsigned arithmetic:
+ * -fwrapv would hide from the vectoriser that indices do not. */
+#define FLAGS "-O2 -ftree-vectorize -ffp-contract=fast -fno-trapping-math -fno-math-errno"
 
 static const Processor avx512 = {
     {.name = "avx512", .kind = TARGET_CPU, .vector_floats = 16, .vector_registers = 32},
