@@ -56,8 +56,9 @@ typedef struct {
     int64_t lower_bound_bytes; /* the peak of live bytes, commands in order, sizes rounded up */
     int64_t unshared_bytes;    /* what its arena buffers would take with no reuse */
     int64_t staging_bytes;
-    bool branches;  /* some commands may run side by side */
-    double cost_us; /* estimated, on the first machine */
+    bool branches;        /* some commands may run side by side */
+    double cost_us;       /* estimated, on the first machine */
+    Command **as_written; /* the commands in the order that defines their meaning */
 } Schedule;
 
 typedef List(Kernel *) KernelList;
@@ -96,9 +97,11 @@ typedef struct {
 
 Guard plan_guard(Arena *a, const Plan *plan, const Command *command);
 
-/* The distinct buffers that a command reads, and that it writes; the workspace is written. */
+/* The distinct buffers that a command reads, that it writes (its workspace too), and that it uses
+ * in the arena. */
 BufferList command_reads(Arena *a, const Command *command);
 BufferList command_writes(Arena *a, const Command *command);
+BufferList command_temporaries(Arena *a, const Command *command);
 
 const char *buffer_kind_name(BufferKind kind); /* "activation", "weight" */
 

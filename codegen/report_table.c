@@ -1,0 +1,215 @@
+/* The plan for a terminal: each entry's commands, then the kernels, then the memory. */
+#include "base/checked.h"
+#include "codegen/report_facts.h"
+
+#include <string.h>
+
+enum { MAX_COLUMNS = 10, FUSED_SHOWN = 6, NAME_WIDTH = 24 };
+
+/* Rows of text, aligned when printed. */
+typedef struct {
+    Arena *arena;
+    const char *alignments; /* '<' or '>' for each column */
+    List(const char *) cells;
+    int widths[MAX_COLUMNS];
+} Grid;
+
+static bool starts_character(char byte)
+{
+    return (byte & 0xC0) != 0x80;
+}
+
+static int width_of(const char *text)
+{
+    int width = 0;
+
+    for (; *text; text++)
+        width += starts_character(*text);
+    return width;
+}
+
+/* Keeps the end of a long name, where paths differ. */
+static const char *shortened(Arena *a, const char *text)
+{
+    int excess = width_of(text) - NAME_WIDTH;
+
+    if (excess <= 0)
+        return text;
+    for (excess += 3; excess > 0;)
+        excess -= starts_character(*++text);
+    return arena_format(a, "...%s", text);
+}
+
+static void grid_add(Grid *g, const char *const *cells)
+{
+    for (int i = 0; g->alignments[i]; i++) {
+        const char *cell = report_printable(g->arena, cells[i]);
+
+        list_push(g->arena, &g->cells, cell);
+        g->widths[i] = (int)max64(g->widths[i], width_of(cell));
+    }
+}
+
+#define grid_row(g, ...) grid_add((g), (const char *const[MAX_COLUMNS]){__VA_ARGS__})
+
+static void grid_print(Writer *w, const Grid *g)
+{
+    const int columns = (int)strlen(g->alignments);
+
+    for (int row = 0; row < g->cells.count; row += columns) {
+        int spaces = 0; /* held back, so that no line ends in them */
+
+        for (int i = 0; i < columns; i++) {
+            const char *cell = g->cells.items[row + i];
+            const int padding = g->widths[i] - width_of(cell);
+
+            spaces += 2 + (g->alignments[i] == '>' ? padding : 0);
+            if (*cell) {
+                emit(w, "%*s%s", spaces, "", cell);
+                spaces = 0;
+            }
+            spaces += g->alignments[i] == '<' ? padding : 0;
+        }
+        emit_blank(w);
+    }
+}
+
+/* "512", "1.50 M". */
+static const char *count_text(Arena *a, double count)
+{
+    const char *prefix = "kMGTP";
+
+    if (count < 1000)
+        return arena_format(a, "%.0f", count);
+    for (count /= 1000; count >= 1000 && prefix[1]; prefix++)
+        count /= 1000;
+    return arena_format(a, "%.2f %c", count, *prefix);
+}
+
+static const char *counted(Arena *a, int count, const char *noun)
+{
+    return arena_format(a, "%d %s%s", count, noun, count == 1 ? "" : "s");
+}
+
+/* Empty when it is just the previous command. */
+static const char *after_text(Arena *a, const Command *c)
+{
+    Writer w = {.arena = a};
+
+    if (!c->after.count)
+        return c->id ? "start" : "";
+    if (c->after.count > 1 || c->after.items[0] != c->id - 1)
+        for (int i = 0; i < c->after.count; i++)
+            emit(&w, "%s%d", i ? "," : "", c->after.items[i]);
+    return writer_text(&w);
+}
+
+static void print_arena(Writer *w, Arena *a, const Schedule *s)
+{
+    const int64_t excess = s->arena_bytes - s->lower_bound_bytes;
+
+    emit(w, "  arena %s: ", bytes_text(a, s->arena_bytes));
+    if (excess && s->lower_bound_bytes)
+        emit(w, "%.2f%% above the lower bound of %s",
+             100 * (double)excess / (double)s->lower_bound_bytes,
+             bytes_text(a, s->lower_bound_bytes));
+    else
+        emit(w, "the lower bound");
+    emit_line(w, "; %s with no reuse", bytes_text(a, s->unshared_bytes));
+}
+
+static void print_entry(Writer *w, const Routine *r, const Schedule *s, const KernelFacts *facts)
+{
+    Arena *a = arena_create();
+    Grid g = {.arena = a, .alignments = s->branches ? "><<<>>>><<" : "><<<>>>><"};
+    const char *last_heads[] = {s->branches ? "after" : "fused", "fused"};
+    double flops = 0, bytes = 0;
+
+    emit_line(w, "entry %s: %s", report_printable(a, r->entry->name),
+              counted(a, r->commands.count, "command"));
+    grid_row(&g, "#", "source", "result", "kernel", "bytes", "FLOPs", "workspace", "est. us",
+             last_heads[0], last_heads[1]);
+    for (int i = 0; i < r->commands.count; i++) {
+        const Command *c = r->commands.items[i];
+        const KernelFacts *k = &facts[c->kernel->id];
+        const char *fused = report_fused(a, c, FUSED_SHOWN);
+
+        grid_row(&g, arena_format(a, "%d", c->id), loc_text(a, c->loc),
+                 shortened(a, report_printable(a, report_results(a, c))), c->kernel->name,
+                 bytes_text(a, (int64_t)k->bytes), count_text(a, k->flops),
+                 c->workspace ? bytes_text(a, c->workspace->bytes) : "-",
+                 arena_format(a, "%.1f", k->cost_us), s->branches ? after_text(a, c) : fused,
+                 fused);
+        flops += k->flops;
+        bytes += k->bytes;
+    }
+    grid_row(&g, "", "total", "", "", bytes_text(a, (int64_t)bytes), count_text(a, flops), "",
+             arena_format(a, "%.1f", s->cost_us), "", "");
+    grid_print(w, &g);
+    print_arena(w, a, s);
+    emit_blank(w);
+    arena_free(a);
+}
+
+static void print_kernels(Writer *w, const Plan *plan, const KernelFacts *facts)
+{
+    const Program *p = plan->program;
+    Arena *a = w->arena;
+    Grid g = {.arena = a, .alignments = "<><<<"};
+    int *uses = arena_array(a, int, plan->kernels.count);
+
+    for (int i = 0; i < p->routines.count; i++)
+        for (int j = 0; j < p->routines.items[i].commands.count; j++)
+            uses[p->routines.items[i].commands.items[j]->kernel->id]++;
+    emit_line(w, "%s", counted(a, plan->kernels.count, "kernel"));
+    grid_row(&g, "kernel", "uses", "problem", "machine", "family and tile");
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *k = plan->kernels.items[i];
+
+        grid_row(&g, k->name, arena_format(a, "%d", uses[i]), facts[i].problem,
+                 p->target.machines[0]->name, facts[i].solution);
+        for (int m = 1; m < p->target.machine_count; m++)
+            grid_row(&g, "", "", "", p->target.machines[m]->name,
+                     solution_text(a, k->solutions[m]));
+    }
+    grid_print(w, &g);
+    emit_blank(w);
+}
+
+static void memory_row(Grid *g, const char *name, int64_t bytes, const char *note)
+{
+    grid_row(g, name, bytes_text(g->arena, bytes), arena_format(g->arena, "%" PRId64, bytes), note);
+}
+
+static void print_memory(Writer *w, const Plan *plan)
+{
+    const Program *p = plan->program;
+    const Memory *m = &plan->memory;
+    Arena *a = w->arena;
+    Grid g = {.arena = a, .alignments = "<>><"};
+
+    emit_line(w, "memory");
+    memory_row(&g, "weights", m->weights, counted(a, p->weights.count, "prepared tensor"));
+    memory_row(&g, "state", m->state, counted(a, p->states.count, "tensor"));
+    memory_row(&g, "arena", m->arena, "activations and workspaces");
+    memory_row(&g, "staging", m->staging, "inputs and outputs of calls with host pointers");
+    memory_row(&g, "total", m->total, plan->fence_bytes ? "with the fences of --guard" : "");
+    grid_print(w, &g);
+    if (p->target.kind == TARGET_CUDA)
+        emit_line(w,
+                  "  apart from these: the driver's context, code and graphs; no tuning scratch");
+    else
+        emit_line(w, "  apart from these: a stack and %s of scratch for each thread",
+                  bytes_text(a, m->thread_scratch));
+}
+
+void report_table(Writer *w, const Plan *plan)
+{
+    const Program *p = plan->program;
+    const KernelFacts *facts = report_kernel_facts(w->arena, plan);
+
+    for (int i = 0; i < p->routines.count; i++)
+        print_entry(w, &p->routines.items[i], &plan->schedules[i], facts);
+    print_kernels(w, plan, facts);
+    print_memory(w, plan);
+}

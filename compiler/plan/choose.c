@@ -1,0 +1,97 @@
+/* Kernel choice. Repeated layers share one kernel, so each problem is solved and compiled once. */
+#include "base/checked.h"
+#include "plan/steps.h"
+
+#include <string.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+static const char *const kind_names[] = {
+    [KERNEL_ROWS] = "rows", [KERNEL_PRODUCT] = "product", [KERNEL_ATTENTION] = "attention",
+    [KERNEL_SCAN] = "scan", [KERNEL_SORT] = "sort",
+};
+
+typedef struct {
+    Arena *arena;
+    Plan *plan;
+    const PlanOptions *options;
+    Table by_signature;
+    List(uint64_t) hashes;
+} Chooser;
+
+static void solve(const Chooser *c, Kernel *k, uint64_t hash)
+{
+    const Target *target = &c->plan->program->target;
+    const char *key = arena_format(c->arena, "%016" PRIx64, hash);
+
+    for (int i = 0; i < target->machine_count; i++) {
+        const Machine *m = target->machines[i];
+        const SolutionList candidates = target_solutions(c->arena, m, k);
+        const Solution *chosen = NULL;
+
+        if (!candidates.count)
+            BUG("no family runs %s on %s", kernel_summary(c->arena, k), m->name);
+        if (c->options->choose)
+            chosen = c->options->choose(c->options->choose_context, m, k, key, candidates);
+        k->solutions[i] = chosen ? chosen : candidates.items[0];
+    }
+}
+
+static Kernel *intern(Chooser *c, Kernel *k)
+{
+    Arena *scratch = arena_create();
+    const char *signature = kernel_signature(scratch, k);
+    void **slot = table_slot_name(c->arena, &c->by_signature, signature);
+
+    if (!*slot) {
+        const uint64_t hash = XXH64(signature, strlen(signature), 0);
+
+        *slot = k;
+        k->id = c->plan->kernels.count;
+        k->name = arena_format(c->arena, "%s_%d", kind_names[k->kind], k->id);
+        list_push(c->arena, &c->plan->kernels, k);
+        list_push(c->arena, &c->hashes, hash);
+        solve(c, k, hash);
+    }
+    arena_free(scratch);
+    return *slot;
+}
+
+/* One arena serves whichever machine runs the program, so the largest request counts. */
+static Buffer *workspace_for(Arena *a, const Target *target, const Kernel *k)
+{
+    int64_t bytes = 0;
+
+    for (int i = 0; i < target->machine_count; i++)
+        bytes = max64(bytes, k->solutions[i]->workspace_bytes);
+    if (!bytes)
+        return NULL;
+
+    const Buffer workspace = {
+        .kind = BUFFER_WORKSPACE,
+        .name = arena_format(a, "%s workspace", k->name),
+        .dtype = DT_U8,
+        .shape = SHAPE(bytes),
+        .bytes = bytes,
+    };
+    return arena_copy(a, &workspace, sizeof workspace);
+}
+
+const uint64_t *plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
+{
+    Chooser chooser = {.arena = a, .plan = plan, .options = options};
+    Program *p = plan->program;
+
+    for (int i = 0; i < p->routines.count; i++) {
+        const Routine *r = &p->routines.items[i];
+
+        for (int j = 0; j < r->commands.count; j++) {
+            Command *c = r->commands.items[j];
+
+            c->kernel = intern(&chooser, c->kernel);
+            c->workspace = workspace_for(a, &p->target, c->kernel);
+        }
+    }
+    return chooser.hashes.items;
+}

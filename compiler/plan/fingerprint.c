@@ -1,0 +1,99 @@
+/* The fingerprint that ties a weights file to its plan.
+ *
+ * It covers what a weight's bytes mean: the recipe, the place and the kernels that read it. It
+ * leaves out what may differ between two checkpoints of one model, such as a prefix in their
+ * tensors' names, and whatever tuning can change, such as the order of commands. */
+#include "plan/steps.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+static uint64_t mix(uint64_t hash, uint64_t value)
+{
+    return XXH64(&value, sizeof value, hash);
+}
+
+/* Attributes are hashed as bytes, except those that hold pointers. */
+static uint64_t mix_attributes(uint64_t hash, const Node *n, const Table *weight_numbers)
+{
+    switch (n->op) {
+    case OP_WEIGHT: {
+        const uintptr_t key = (uintptr_t)n->attrs.weight;
+        const int *number = table_get(weight_numbers, &key, sizeof key);
+
+        return mix(hash, number ? (uint64_t)*number : 0);
+    }
+    case OP_CONSTANT:
+        return XXH64(n->attrs.data, (size_t)(node_count(n) * dtype_bytes(n->dtype)), hash);
+    case OP_CONV:
+    case OP_WINDOW:
+        hash = XXH64(n->attrs.window.axes, (size_t)(n->shape.rank - 2) * sizeof(WindowAxis), hash);
+        return mix(mix(hash, (uint64_t)n->attrs.window.groups), n->attrs.window.combine);
+    default:
+        return XXH64(&n->attrs, sizeof n->attrs, hash);
+    }
+}
+
+/* The hash of every node of the recipes, by id. A checkpoint's tensor is known by its number. */
+static const uint64_t *hash_recipes(Arena *a, const Program *p)
+{
+    const Graph *g = p->graph;
+    uint64_t *hashes = arena_array(a, uint64_t, g->node_total);
+    Table weight_numbers = {0};
+    NodeList recipes = {0};
+
+    for (int i = 0; i < g->weights.count; i++) {
+        const uintptr_t key = (uintptr_t)g->weights.items[i];
+
+        *table_slot(a, &weight_numbers, &key, sizeof key) = arena_copy(a, &i, sizeof i);
+    }
+    for (int i = 0; i < p->weights.count; i++)
+        list_push(a, &recipes, p->weights.items[i]->recipe);
+
+    const NodeList nodes = graph_closure(a, recipes.items, recipes.count, NULL, NULL);
+
+    for (int i = 0; i < nodes.count; i++) {
+        const Node *n = nodes.items[i];
+        uint64_t hash = mix(n->op, n->dtype);
+
+        hash = XXH64(n->shape.dims, (size_t)n->shape.rank * sizeof(int64_t), hash);
+        for (int j = 0; j < n->input_count; j++)
+            hash = mix(hash, n->inputs[j] ? hashes[n->inputs[j]->id] : 0);
+        hashes[n->id] = mix_attributes(hash, n, &weight_numbers);
+    }
+    return hashes;
+}
+
+static uint64_t hash_command(const Command *c, const uint64_t *kernel_hashes)
+{
+    uint64_t hash = kernel_hashes[c->kernel->id];
+
+    for (int i = 0; i < c->kernel->args.count; i++)
+        if (c->bindings[i].buffer->kind == BUFFER_WEIGHT)
+            hash = mix(hash, (uint64_t)c->bindings[i].buffer->offset);
+    return hash;
+}
+
+uint64_t plan_fingerprint(const Plan *plan, const uint64_t *kernel_hashes)
+{
+    const Program *p = plan->program;
+    Arena *scratch = arena_create();
+    const uint64_t *recipes = hash_recipes(scratch, p);
+    uint64_t hash = mix(p->target.kind, (uint64_t)plan->memory.weights);
+
+    for (int i = 0; i < p->weights.count; i++) {
+        const Buffer *b = p->weights.items[i];
+
+        hash = mix(mix(hash, (uint64_t)b->offset), recipes[b->recipe->id]);
+    }
+    for (int i = 0; i < p->routines.count; i++) {
+        const Routine *r = &p->routines.items[i];
+        uint64_t in_any_order = 0;
+
+        for (int j = 0; j < r->commands.count; j++)
+            in_any_order += hash_command(r->commands.items[j], kernel_hashes);
+        hash = mix(hash, in_any_order);
+    }
+    arena_free(scratch);
+    return hash;
+}

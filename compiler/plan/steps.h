@@ -1,0 +1,53 @@
+/* The steps of plan_create, for the files of this folder. */
+#ifndef INGOT_PLAN_STEPS_H
+#define INGOT_PLAN_STEPS_H
+
+#include "plan/plan.h"
+
+typedef List(int) IdList;
+
+/* Interns the kernels, picks their solutions and gives commands their workspaces. Returns the
+ * hash of each kernel's signature, by id. */
+const uint64_t *plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
+
+uint64_t plan_fingerprint(const Plan *plan, const uint64_t *kernel_hashes);
+
+/* What a routine's commands touch and wait for. Commands are known by their index in the routine,
+ * and buffers by their id. */
+typedef struct {
+    int command_count;
+    IdList *uses;  /* of each command: its distinct arena buffers, as indices of `temporaries` */
+    IdList *needs; /* of each command: the earlier ones that it has a hazard with, ascending */
+    int buffer_count;
+    int64_t *sizes; /* of each temporary, rounded up */
+} Flow;
+
+/* The routine's temporaries must have consecutive ids. */
+Flow flow_create(Arena *a, const Routine *r);
+
+/* For the commands in `order`, or as they stand if it is NULL: each temporary's lifetime, and the
+ * bytes that are live during each command. */
+Lifetime *flow_lifetimes(Arena *a, const Flow *f, const int *order);
+int64_t *flow_live_bytes(Arena *a, const Flow *f, const Lifetime *lifetimes);
+int64_t flow_peak(Arena *a, const Flow *f, const int *order);
+
+/* The commands' indices in an order with a low peak: their own, unless another is lower. */
+const int *order_commands(Arena *a, const Flow *f);
+
+/* Commands [first, middle) run beside commands [middle, end). */
+typedef struct {
+    int first, middle, end;
+    double saved_us;
+} Fork;
+
+typedef List(Fork) ForkList;
+
+/* Disjoint forks, in order, that save time without raising the peak of live bytes. Lengthens
+ * `lifetimes` so that the two sides of a fork share no bytes. */
+ForkList forks_find(Arena *a, const Machine *m, const Routine *r, const Flow *f,
+                    Lifetime *lifetimes);
+
+/* Sets every command's `after`: a chain, but for the forks. */
+void forks_link(Arena *a, Routine *r, ForkList forks);
+
+#endif

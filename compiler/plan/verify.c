@@ -1,0 +1,266 @@
+/* The plan's verifier. It trusts only what emitters print (bindings, offsets, order and `after`),
+ * and works out everything else again in its own way. */
+#include "base/checked.h"
+#include "plan/pack.h"
+#include "plan/plan.h"
+
+typedef struct {
+    Arena *arena;
+    const Plan *plan;
+    const Routine *routine;
+    const char *flaw; /* the first one found */
+} Verifier;
+
+PRINTF_LIKE(3, 4) static bool expect(Verifier *v, bool holds, const char *format, ...)
+{
+    va_list args;
+
+    if (!holds && !v->flaw) {
+        va_start(args, format);
+        v->flaw = arena_vformat(v->arena, format, args);
+        va_end(args);
+    }
+    return holds;
+}
+
+/* A command's accesses are its arguments, then its workspace. */
+typedef struct {
+    const Buffer *buffer;
+    bool read, written;
+} Access;
+
+static int access_count(const Command *c)
+{
+    return c->kernel->args.count + (c->workspace != NULL);
+}
+
+static Access access_at(const Command *c, int i)
+{
+    if (i == c->kernel->args.count)
+        return (Access){c->workspace, false, true};
+    return (Access){c->bindings[i].buffer, c->kernel->args.items[i].read,
+                    c->kernel->args.items[i].written};
+}
+
+static void check_command(Verifier *v, const Command *c, int index)
+{
+    const Plan *plan = v->plan;
+    const Kernel *k = c->kernel;
+
+    expect(v, c->id == index, "command %d has id %d", index, c->id);
+    for (int i = 0; i < c->after.count; i++)
+        expect(v, c->after.items[i] < index && c->after.items[i] > (i ? c->after.items[i - 1] : -1),
+               "command %d waits for command %d", index, c->after.items[i]);
+    for (int i = 0; i < plan->program->target.machine_count; i++)
+        expect(v, k->solutions[i]->workspace_bytes <= (c->workspace ? c->workspace->bytes : 0),
+               "command %d lacks workspace", index);
+    for (int i = 0; i < access_count(c); i++) {
+        const Access x = access_at(c, i);
+        const Buffer *b = x.buffer;
+
+        expect(v, b->id >= 0 && b->id < plan->buffers.count && plan->buffers.items[b->id] == b,
+               "'%s' is not among the plan's buffers", b->name);
+        expect(v, !x.written || (b->kind != BUFFER_WEIGHT && b->kind != BUFFER_INPUT),
+               "command %d writes %s '%s'", index, buffer_kind_name(b->kind), b->name);
+    }
+    for (int i = 0; i < k->args.count; i++) {
+        const Arg *arg = &k->args.items[i];
+        const Buffer *b = c->bindings[i].buffer;
+
+        expect(v, arg->count * dtype_bytes(arg->dtype) <= b->bytes,
+               "'%s' is too small for command %d", b->name, index);
+        expect(v, !arg->constant || b->kind == BUFFER_WEIGHT,
+               "command %d may read '%s' early, but it is no weight", index, b->name);
+    }
+}
+
+/* Notes how many writes to its buffer come before each access, by command id. */
+static int **count_versions(const Verifier *v, Command *const *commands)
+{
+    int **versions = arena_array(v->arena, int *, v->routine->commands.count);
+    int *writes = arena_array(v->arena, int, v->plan->buffers.count);
+
+    for (int i = 0; i < v->routine->commands.count; i++) {
+        const Command *c = commands[i];
+
+        versions[c->id] = arena_array(v->arena, int, access_count(c));
+        for (int j = 0; j < access_count(c); j++)
+            versions[c->id][j] = writes[access_at(c, j).buffer->id];
+        for (int j = 0; j < access_count(c); j++)
+            writes[access_at(c, j).buffer->id] += access_at(c, j).written;
+    }
+    return versions;
+}
+
+/* Two orders mean the same if every access finds the same version of its buffer in both. */
+static void check_meaning(Verifier *v, const Schedule *s)
+{
+    int **planned = count_versions(v, v->routine->commands.items);
+    int **written = count_versions(v, s->as_written);
+
+    for (int i = 0; i < v->routine->commands.count; i++) {
+        const Command *c = v->routine->commands.items[i];
+
+        for (int j = 0; j < access_count(c); j++) {
+            const Access x = access_at(c, j);
+            const bool starts_empty = buffer_in_arena(x.buffer) || x.buffer->kind == BUFFER_OUTPUT;
+
+            expect(v, planned[i][j] == written[i][j], "command %d finds the wrong value in '%s'", i,
+                   x.buffer->name);
+            expect(v, !x.read || !starts_empty || planned[i][j] > 0 || !x.buffer->bytes,
+                   "command %d reads '%s' before anything writes it", i, x.buffer->name);
+        }
+    }
+}
+
+/* Buffers that must lie apart in one region, unless their times do. */
+typedef struct {
+    int64_t bytes, fence;
+    List(Block) blocks;
+    List(const Buffer *) buffers;
+} Region;
+
+static void region_add(Verifier *v, Region *r, const Buffer *b, int time)
+{
+    const Block block = {time, time + 1, b->bytes + 2 * r->fence, b->offset - r->fence};
+
+    expect(v, b->offset % BUFFER_ALIGNMENT == 0, "'%s' is not aligned", b->name);
+    expect(v, block.offset >= 0 && block.offset + block.size <= r->bytes,
+           "'%s' lies outside its region", b->name);
+    list_push(v->arena, &r->blocks, block);
+    list_push(v->arena, &r->buffers, b);
+}
+
+static void region_add_all(Verifier *v, Region *r, BufferList buffers)
+{
+    for (int i = 0; i < buffers.count; i++)
+        region_add(v, r, buffers.items[i], 0);
+}
+
+static void check_region(Verifier *v, const Region *r)
+{
+    int pair[2];
+
+    if (r->blocks.count && blocks_collide(r->blocks.items, r->blocks.count, pair))
+        expect(v, false, "'%s' and '%s' share bytes while both are live",
+               r->buffers.items[pair[0]]->name, r->buffers.items[pair[1]]->name);
+}
+
+static void check_placement(Verifier *v, const Schedule *s)
+{
+    const Plan *plan = v->plan;
+    Region arena = {.bytes = min64(s->arena_bytes, plan->memory.arena), .fence = plan->fence_bytes};
+    Region staging = {.bytes = plan->memory.staging, .fence = plan->fence_bytes};
+    int *places = arena_array(v->arena, int, plan->buffers.count); /* in `arena`, from 1 */
+
+    for (int time = 0; time < v->routine->commands.count; time++) {
+        const Command *c = v->routine->commands.items[time];
+
+        for (int i = 0; i < access_count(c); i++) {
+            const Buffer *b = access_at(c, i).buffer;
+
+            if (!buffer_in_arena(b))
+                continue;
+            if (!places[b->id]) {
+                region_add(v, &arena, b, time);
+                places[b->id] = arena.blocks.count;
+            }
+            arena.blocks.items[places[b->id] - 1].upper = time + 1;
+        }
+    }
+    region_add_all(v, &staging, v->routine->inputs);
+    region_add_all(v, &staging, v->routine->outputs);
+    check_region(v, &arena);
+    check_region(v, &staging);
+}
+
+static bool conflict(Access x, Access y)
+{
+    const Buffer *p = x.buffer, *q = y.buffer;
+
+    if (p == q)
+        return x.written || y.written;
+    return buffer_in_arena(p) && buffer_in_arena(q) &&
+           max64(p->offset, q->offset) < min64(p->offset + p->bytes, q->offset + q->bytes);
+}
+
+static void check_side_by_side(Verifier *v, const Command *c, const Command *d)
+{
+    for (int i = 0; i < access_count(c); i++)
+        for (int j = 0; j < access_count(d); j++)
+            expect(v, !conflict(access_at(c, i), access_at(d, j)),
+                   "commands %d and %d may run together, but '%s' and '%s' share bytes", c->id,
+                   d->id, access_at(c, i).buffer->name, access_at(d, j).buffer->name);
+}
+
+/* The checks above hold for the commands in order, so it remains to check each pair that `after`
+ * leaves unordered. Vector clocks find those: the commands are dealt into chains, and a command's
+ * clock counts, for each chain, the commands that are done when it is. */
+static void check_concurrency(Verifier *v)
+{
+    typedef List(const Command *) Chain;
+    typedef List(int) Clock;
+    Clock *clocks = arena_array(v->arena, Clock, v->routine->commands.count);
+    List(Chain) chains = {0};
+
+    for (int id = 0; id < v->routine->commands.count && !v->flaw; id++) {
+        const Command *c = v->routine->commands.items[id];
+        int *clock = arena_array(v->arena, int, chains.count + 1);
+        int own = chains.count;
+
+        for (int i = 0; i < c->after.count; i++) {
+            const Clock earlier = clocks[c->after.items[i]];
+
+            for (int j = 0; j < earlier.count; j++)
+                clock[j] = (int)max64(clock[j], earlier.items[j]);
+        }
+        for (int j = chains.count - 1; j >= 0; j--) {
+            if (clock[j] == chains.items[j].count)
+                own = j;
+            for (int i = clock[j]; i < chains.items[j].count; i++)
+                check_side_by_side(v, chains.items[j].items[i], c);
+        }
+        if (own == chains.count)
+            list_push(v->arena, &chains, (Chain){0});
+        list_push(v->arena, &chains.items[own], c);
+        clock[own]++;
+        clocks[id] = (Clock){clock, chains.count, chains.count};
+    }
+}
+
+static void check_routine(Verifier *v, const Schedule *s)
+{
+    for (int i = 0; i < v->routine->commands.count; i++)
+        check_command(v, v->routine->commands.items[i], i);
+    if (v->flaw) /* the rest index arrays by id */
+        return;
+    check_meaning(v, s);
+    check_placement(v, s);
+    check_concurrency(v);
+}
+
+const char *plan_verify(Arena *a, const Plan *plan)
+{
+    const Program *p = plan->program;
+    const Memory *m = &plan->memory;
+    Verifier v = {.arena = arena_create(), .plan = plan};
+    Region weights = {.bytes = m->weights};
+    Region state = {.bytes = m->state, .fence = plan->fence_bytes};
+
+    expect(&v, m->total == m->weights + m->state + m->arena + m->staging, "the total is wrong");
+    region_add_all(&v, &weights, p->weights);
+    region_add_all(&v, &state, p->states);
+    check_region(&v, &weights);
+    check_region(&v, &state);
+    for (int i = 0; i < p->routines.count && !v.flaw; i++) {
+        v.routine = &p->routines.items[i];
+        check_routine(&v, &plan->schedules[i]);
+        if (v.flaw)
+            v.flaw = arena_format(v.arena, "in '%s', %s", v.routine->entry->name, v.flaw);
+    }
+
+    const char *flaw = v.flaw ? arena_format(a, "%s", v.flaw) : NULL;
+
+    arena_free(v.arena);
+    return flaw;
+}
