@@ -7,6 +7,7 @@
 // this one makes each fragment a plain 16-byte load.
 #pragma once
 
+#include "block.cuh"
 #include "cuda_math.cuh"
 
 namespace attention
@@ -16,9 +17,11 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float HIDDEN = -INFINITY;
 constexpr int SLAB = 32; // the elements that four lanes load together
 
-INGOT_DEVICE uint4 chunk_or_zeros(const void *address)
+// Only a `padded` operand has chunks with no address.
+template <class K>
+INGOT_DEVICE uint4 chunk_at(const void *address)
 {
-    return address ? *static_cast<const uint4 *>(address) : uint4{0, 0, 0, 0};
+    return !K::padded || address ? *static_cast<const uint4 *>(address) : uint4{};
 }
 
 // The rows that a block works on.
@@ -35,7 +38,8 @@ struct Tile {
 
     // The last rows come first, for under a causal mask they have the most to do.
     INGOT_DEVICE explicit Tile(unsigned id)
-        : batch(id / unsigned(count * K::kv_heads)), kv_head(id / unsigned(count) % K::kv_heads),
+        : batch(K::batches == 1 ? 0 : id / unsigned(count * K::kv_heads)),
+          kv_head(id / unsigned(count) % K::kv_heads),
           first((count - 1 - id % unsigned(count)) * K::tile_rows)
     {
     }
@@ -83,7 +87,7 @@ struct Adjustment {
     {
         const int lane = threadIdx.x % 32;
         const auto key_at = [&](int i) {
-            return K::keys % keys == 0 || first_key + i < K::keys ? first_key + i : K::keys - 1;
+            return first_key + i < K::keys ? first_key + i : K::keys - 1;
         };
 
         if constexpr (by_key) {
@@ -166,7 +170,7 @@ struct Softmax {
     using Element = typename K::Element;
     static constexpr int slabs = Tile<K>::slabs;
 
-    uint4 query[2][slabs];
+    uint32_t query[2 * slabs][4];
     float peak[2] = {HIDDEN, HIDDEN};
     float total[2] = {};             // of this lane's weights
     float sums[columns / 8][4] = {}; // of values, times their weights
@@ -178,17 +182,22 @@ struct Softmax {
         for (int i = 0; i < 2 * slabs; i++) {
             const int row = first_row + lane / 4 + i / slabs * 8, chunk = i % slabs * 4 + lane % 4;
             const bool wanted = chunk < K::q_chunks && i / slabs * 8 < Tile<K>::rows;
-            query[i / slabs][i % slabs] = chunk_or_zeros(
-                wanted ? k.q_address(tile.batch, tile.head(row), tile.query(row), chunk) : nullptr);
+            const uint4 v =
+                wanted
+                    ? chunk_at<K>(k.q_address(tile.batch, tile.head(row), tile.query(row), chunk))
+                    : uint4{};
+            uint32_t(&low)[4] = query[i % slabs * 2], (&high)[4] = query[i % slabs * 2 + 1];
+
+            low[i / slabs] = v.x, low[i / slabs + 2] = v.y;
+            high[i / slabs] = v.z, high[i / slabs + 2] = v.w;
         }
     }
 
     // Adds one slab's products with eight keys.
     INGOT_DEVICE void score(float (&scores)[4], int slab, uint4 key) const
     {
-        const uint4 &upper = query[0][slab], &lower = query[1][slab];
-        mma<Element>(scores, {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
-        mma<Element>(scores, {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
+        mma<Element>(scores, query[2 * slab], key.x, key.y);
+        mma<Element>(scores, query[2 * slab + 1], key.z, key.w);
     }
 
     // Turns scores into weights, laid out as the first operand of a product with the values, and

@@ -74,7 +74,7 @@ struct Split {
 
     const K &k;
     Shared &shared = *reinterpret_cast<Shared *>(shared_memory());
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32, warp = warp_index<K>();
     const int rank = blockIdx.x % K::splits;
     const int first_column = blockIdx.x / K::splits % value_tiles * K::tile_values;
     Tile<K> tile{blockIdx.x / K::splits / value_tiles};
@@ -85,57 +85,55 @@ struct Split {
 
     INGOT_DEVICE explicit Split(const K &kernel) : k(kernel) {}
 
-    INGOT_DEVICE const void *key_chunk(Index first, int i, int slab, Index end) const
+    // These call f(registers, address) for each of a lane's chunks of the keys below `end`.
+    template <class F>
+    INGOT_DEVICE void each_key_chunk(Index first, Index end, F f)
     {
-        const Index key = first + i * 8 + lane / 4;
-        const int chunk = slab * 4 + lane % 4;
-        return key < end && chunk < K::k_chunks ? k.k_address(tile.batch, tile.kv_head, key, chunk)
-                                                : nullptr;
+#pragma unroll
+        for (int i = 0; i < key_tiles * slabs; i++) {
+            const Index key = first + i / slabs * 8 + lane / 4;
+            const int chunk = i % slabs * 4 + lane % 4;
+
+            keys[i / slabs][i % slabs] = {};
+            if (key < end && chunk < K::k_chunks)
+                f(keys[i / slabs][i % slabs], k.k_address(tile.batch, tile.kv_head, key, chunk));
+        }
     }
 
-    INGOT_DEVICE const void *value_chunk(Index first, int i, int slab, Index end) const
+    template <class F>
+    INGOT_DEVICE void each_value_chunk(Index first, Index end, F f)
     {
-        const Index key = first + i * 8 + lane / 4;
-        const int chunk = first_column / 8 + slab * 4 + lane % 4;
-        return key < end && chunk < K::v_chunks ? k.v_address(tile.batch, tile.kv_head, key, chunk)
-                                                : nullptr;
+#pragma unroll
+        for (int i = 0; i < key_tiles * value_slabs; i++) {
+            const Index key = first + i / value_slabs * 8 + lane / 4;
+            const int chunk = first_column / 8 + i % value_slabs * 4 + lane % 4;
+            uint4 &to = values[i / value_slabs][i % value_slabs];
+
+            to = {};
+            if (key < end && chunk < K::v_chunks)
+                f(to, k.v_address(tile.batch, tile.kv_head, key, chunk));
+        }
     }
 
     // L2 is where the writes of earlier kernels land, so this cannot make anything stale.
-    INGOT_DEVICE void prefetch(Index first) const
+    INGOT_DEVICE void prefetch(Index first)
     {
-#pragma unroll
-        for (int i = 0; i < key_tiles; i++) {
-#pragma unroll
-            for (int slab = 0; slab < slabs; slab++)
-                if (const void *chunk = key_chunk(first, i, slab, K::keys))
-                    prefetch_l2(chunk);
-#pragma unroll
-            for (int slab = 0; slab < value_slabs; slab++)
-                if (const void *chunk = value_chunk(first, i, slab, K::keys))
-                    prefetch_l2(chunk);
-        }
+        const auto ask = [](uint4 &, const void *address) { prefetch_l2(address); };
+        each_key_chunk(first, K::keys, ask);
+        each_value_chunk(first, K::keys, ask);
     }
 
     INGOT_DEVICE void load_keys(Index first, Index end)
     {
+        each_key_chunk(first, end, [](uint4 &to, const void *from) { to = chunk_at<K>(from); });
 #pragma unroll
-        for (int i = 0; i < key_tiles * slabs; i++)
-            keys[i / slabs][i % slabs] =
-                chunk_or_zeros(key_chunk(first, i / slabs, i % slabs, end));
-        if (K::keys % pass_keys == 0 || first < K::keys) {
-#pragma unroll
-            for (int r = 0; r < row_tiles; r++)
-                adjustment[r].load(k, tile, 16 * r, first);
-        }
+        for (int r = 0; r < row_tiles; r++)
+            adjustment[r].load(k, tile, 16 * r, first);
     }
 
     INGOT_DEVICE void load_values(Index first, Index end)
     {
-#pragma unroll
-        for (int i = 0; i < key_tiles * value_slabs; i++)
-            values[i / value_slabs][i % value_slabs] =
-                chunk_or_zeros(value_chunk(first, i / value_slabs, i % value_slabs, end));
+        each_value_chunk(first, end, [](uint4 &to, const void *from) { to = chunk_at<K>(from); });
     }
 
     // Transposing word j of each lane's chunk makes a fragment whose product leaves that lane with
@@ -261,9 +259,9 @@ struct Split {
                                 remote(&shared.arrived));
     }
 
-    INGOT_DEVICE void merge() const
+    INGOT_DEVICE void merge_warps() const
     {
-        for (int item = threadIdx.x; item < live_rows * row_items; item += K::threads) {
+        each_item<K, live_rows * row_items, 1>([&](unsigned item) {
             const int row = item / row_items, column = item % row_items * width;
             Merged<width> merged;
 
@@ -272,18 +270,21 @@ struct Split {
                 send(row, column, merged);
             else
                 finish(row, column, merged);
-        }
-        if constexpr (K::splits > 1) {
-            for (int item = threadIdx.x; item < own_rows() * row_items; item += K::threads) {
-                const int slot = item / row_items, column = item % row_items * width;
-                Merged<width> merged;
+        });
+    }
 
-                mbarrier_wait(shared_address(&shared.arrived), 0);
-                merged.template gather<K, K::splits, owned_rows>(&shared.of_blocks[0][slot],
-                                                                 column);
-                finish(slot * K::splits + rank, column, merged);
-            }
-        }
+    INGOT_DEVICE void merge_blocks() const
+    {
+        each_item<K, owned_rows * row_items, 1>([&](unsigned item) {
+            const int slot = item / row_items, column = item % row_items * width;
+            Merged<width> merged;
+
+            if (slot >= own_rows())
+                return;
+            mbarrier_wait(shared_address(&shared.arrived), 0);
+            merged.template gather<K, K::splits, owned_rows>(&shared.of_blocks[0][slot], column);
+            finish(slot * K::splits + rank, column, merged);
+        });
     }
 
     INGOT_DEVICE void run()
@@ -306,15 +307,18 @@ struct Split {
         load_keys(first, K::eager ? K::keys : end);
         load_values(first, K::eager ? K::keys : end);
 
-        // An eager first pass is unconditional, or its loads would sink below the length's.
+        // A branch around an eager first pass would let its loads sink below the length's.
+        constexpr bool always = K::eager || !(K::has_length || K::causal);
 #pragma unroll 1
-        for (bool more = K::eager || first<end; more; more = K::keys> pass_keys && first < end) {
+        for (bool more = always || first<end; more; more = K::keys> pass_keys && first < end) {
             pass(first, end);
             first += pass_keys;
         }
         publish();
         __syncthreads();
-        merge();
+        merge_warps();
+        if constexpr (K::splits > 1)
+            merge_blocks();
     }
 };
 

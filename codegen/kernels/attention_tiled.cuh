@@ -31,41 +31,38 @@ struct Tiled {
 
     const K &k;
     Stage *const ring = reinterpret_cast<Stage *>(shared_memory());
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first_row = warp * warp_rows;
+    const int lane = threadIdx.x % 32, warp = warp_index<K>(), first_row = warp * warp_rows;
     Tile<K> tile{blockIdx.x};
     Softmax<K, columns> softmax[row_tiles];
 
     INGOT_DEVICE explicit Tiled(const K &kernel) : k(kernel) {}
 
-    // Copies `chunks` of each key's row, with zeros where `source` has no address.
-    template <int chunks, int pitch, class Source>
-    INGOT_DEVICE void copy(uint4 (&to)[K::tile_keys][pitch], Source source) const
+    // Fills `chunks` of each row of a tile: the operand's `real` ones for keys below `end`, and
+    // zeros for the rest.
+    template <int chunks, int real, int pitch, class Address>
+    INGOT_DEVICE static void copy(uint4 (&to)[K::tile_keys][pitch], Index first, Index end,
+                                  Address address)
     {
-#pragma unroll
-        for (int base = 0; base < K::tile_keys * chunks; base += K::threads) {
-            const int i = base + threadIdx.x, key = i / chunks, chunk = i % chunks;
-            if (K::tile_keys * chunks % K::threads == 0 || key < K::tile_keys) {
-                const void *from = source(key, chunk);
-                cp_async(shared_address(&to[key][chunk]), from, from);
-            }
-        }
+        each_item<K, K::tile_keys * chunks, 16>([&](unsigned item) {
+            const int row = item / chunks, chunk = item % chunks;
+            const bool wanted = first + row < end && chunk < real;
+            const void *from = wanted ? address(first + row, chunk) : nullptr;
+
+            cp_async(shared_address(&to[row][chunk]), from, K::padded ? from != nullptr : wanted);
+        });
     }
 
     INGOT_DEVICE void request(Index step, Index end) const
     {
-        Stage &stage = ring[step % K::stages];
+        Stage &stage = ring[unsigned(step) % K::stages];
         const Index first = step * K::tile_keys;
 
         if (first < end) {
-            copy<4 * slabs>(stage.keys, [&](int key, int chunk) {
-                return first + key < end && chunk < K::k_chunks
-                           ? k.k_address(tile.batch, tile.kv_head, first + key, chunk)
-                           : nullptr;
+            copy<4 * slabs, K::k_chunks>(stage.keys, first, end, [&](Index key, int chunk) {
+                return k.k_address(tile.batch, tile.kv_head, key, chunk);
             });
-            copy<columns / 8>(stage.values, [&](int key, int chunk) {
-                return first + key < end && chunk < K::v_chunks
-                           ? k.v_address(tile.batch, tile.kv_head, first + key, chunk)
-                           : nullptr;
+            copy<columns / 8, K::v_chunks>(stage.values, first, end, [&](Index key, int chunk) {
+                return k.v_address(tile.batch, tile.kv_head, key, chunk);
             });
         }
         cp_async_commit();
@@ -164,7 +161,7 @@ struct Tiled {
             __syncthreads();
             request(step + K::stages - 1, end);
             if (step * K::tile_keys < own_end)
-                pass(ring[step % K::stages], step * K::tile_keys);
+                pass(ring[unsigned(step) % K::stages], step * K::tile_keys);
         }
         __syncthreads();
 #pragma unroll

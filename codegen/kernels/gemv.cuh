@@ -6,6 +6,7 @@
 // activations lie whole in shared memory. The warps split each stage along k.
 #pragma once
 
+#include "block.cuh"
 #include "body.cuh"
 #include "gemv_sums.cuh"
 #include "ptx_sm90.cuh"
@@ -29,15 +30,18 @@ struct Ring {
     };
 
     Shared &shared;
-    const int rows;
-    const char *weights;
+    const int rows, warp;
+    const char *weights = nullptr;
     const int steps = (rows + K::tile_rows - 1) / K::tile_rows * parts;
+    int slot = 0, phase = 0; // of the step being read
 
     INGOT_DEVICE void create() const
     {
         if constexpr (K::bulk) {
-            if (threadIdx.x < K::stages) {
-                mbarrier_init(shared_address(&shared.full[threadIdx.x]), 1);
+            if (warp == 0 && elect()) {
+#pragma unroll
+                for (int i = 0; i < K::stages; i++)
+                    mbarrier_init(shared_address(&shared.full[i]), 1);
                 mbarrier_init_fence();
             }
             __syncthreads();
@@ -52,82 +56,96 @@ struct Ring {
 
     INGOT_DEVICE Box box(unsigned step) const
     {
+        constexpr bool whole_rows = K::n % K::block_rows == 0 && K::block_rows % K::tile_rows == 0;
+        constexpr bool whole_parts = G::row_bytes % K::stage_bytes == 0;
         const int row = step / parts * K::tile_rows, byte = step % parts * K::stage_bytes;
-        return {weights + int64_t(row) * G::row_bytes + byte, min(rows - row, int(K::tile_rows)),
-                min(int(G::row_bytes) - byte, int(K::stage_bytes))};
+
+        return {weights + int64_t(row) * G::row_bytes + byte,
+                whole_rows ? K::tile_rows : min(rows - row, int(K::tile_rows)),
+                whole_parts ? K::stage_bytes : min(G::row_bytes - byte, int(K::stage_bytes))};
     }
 
-    // Calls `copy` for each of the box's rows, in one lane of some warp.
+    // Calls copy(row, address) for this warp's share of the box's rows.
     template <class Copy>
-    INGOT_DEVICE static void each_row(const Box &b, Copy copy)
+    INGOT_DEVICE void each_row(const Box &b, Copy copy) const
     {
-        if (threadIdx.x % 32 != 0)
-            return;
-#pragma unroll 1
-        for (int row = threadIdx.x / 32; row < b.rows; row += K::warps)
-            copy(row, b.first + int64_t(row) * G::row_bytes);
+#pragma unroll 4
+        for (int first = 0; first < K::tile_rows; first += K::warps)
+            if (first + warp < b.rows)
+                copy(first + warp, b.first + int64_t(first + warp) * G::row_bytes);
     }
 
-    INGOT_DEVICE void request(unsigned step) const
+    INGOT_DEVICE void request(int step, int into) const
     {
-        auto &stage = shared.stages[step % K::stages];
+        auto &stage = shared.stages[into];
         const Box b = box(step);
 
         if constexpr (K::bulk) {
-            const uint32_t full = shared_address(&shared.full[step % K::stages]);
-            if (threadIdx.x == 0 && b.rows > 0)
+            const uint32_t full = shared_address(&shared.full[into]);
+            if (!elect())
+                return;
+            if (warp == 0)
                 mbarrier_arrive_expect(full, b.rows * b.bytes);
             each_row(b, [&](int row, const char *from) {
                 bulk_load(shared_address(stage[row]), from, b.bytes, full, EVICT_FIRST);
             });
         } else {
-#pragma unroll 4
-            for (unsigned i = threadIdx.x; i < K::tile_rows * pieces; i += K::threads) {
-                const int row = i / pieces, piece = i % pieces;
+            each_item<K, K::tile_rows * pieces, 4>([&](unsigned item) {
+                const int row = item / pieces, piece = item % pieces;
                 if (row < b.rows && 16 * piece < b.bytes)
                     cp_async(shared_address(&stage[row][piece]),
                              b.first + int64_t(row) * G::row_bytes + 16 * piece);
-            }
-            cp_async_commit();
+            });
         }
+    }
+
+    INGOT_DEVICE void prefetch(int step) const
+    {
+        const Box b = box(step);
+        if (elect())
+            each_row(b, [&](int, const char *from) { bulk_prefetch(from, b.bytes); });
     }
 
     INGOT_DEVICE void fill() const
     {
 #pragma unroll 1
-        for (int step = 0; step < K::stages; step++)
-            request(step);
+        for (int step = 0; step < K::stages; step++) {
+            if (step < steps)
+                request(step, step);
+            if constexpr (!K::bulk)
+                cp_async_commit();
+        }
         if constexpr (K::ahead > 0) {
 #pragma unroll 1
-            for (int step = K::stages; step < K::stages + K::ahead; step++) {
-                const Box b = box(step);
-                each_row(b, [&](int, const char *from) { bulk_prefetch(from, b.bytes); });
-            }
+            for (int step = K::stages; step < min(K::stages + K::ahead, steps); step++)
+                prefetch(step);
         }
     }
 
-    // Waits for a step, and gives the shared address of its stage.
-    INGOT_DEVICE uint32_t acquire(unsigned step) const
+    // Waits for the next step, and gives the shared address of its stage.
+    INGOT_DEVICE uint32_t acquire() const
     {
         if constexpr (K::bulk) {
-            mbarrier_wait(shared_address(&shared.full[step % K::stages]), step / K::stages % 2);
+            mbarrier_wait(shared_address(&shared.full[slot]), phase);
         } else {
             cp_async_wait<K::stages - 1>();
             __syncthreads();
         }
-        return shared_address(shared.stages[step % K::stages]);
+        return shared_address(shared.stages[slot]);
     }
 
-    // Hands a step's stage to a later one. The block has met since reading it if `synchronised`.
-    INGOT_DEVICE void release(int step, bool synchronised) const
+    // Hands that stage to a later step. The block has met since reading it if `synchronised`.
+    INGOT_DEVICE void release(int step, bool synchronised)
     {
         if (most_steps > K::stages && step + K::stages < steps) {
             if (!synchronised)
                 __syncthreads();
-            request(step + K::stages);
-        } else if constexpr (!K::bulk) {
-            cp_async_commit();
+            request(step + K::stages, slot);
         }
+        if constexpr (!K::bulk)
+            cp_async_commit();
+        if (++slot == K::stages && most_steps > K::stages)
+            slot = 0, phase ^= 1;
     }
 };
 
@@ -151,13 +169,13 @@ struct Gemv {
 
     const K &k;
     Shared &shared = *reinterpret_cast<Shared *>(shared_memory());
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32, warp = warp_index<K>();
     const Index batch = K::batches == 1 ? 0 : blockIdx.x / row_blocks;
     const Index first =
         Index(K::batches == 1 ? blockIdx.x : blockIdx.x % row_blocks) * K::block_rows;
     const int rows =
         K::n % K::block_rows == 0 || first + K::block_rows <= K::n ? K::block_rows : K::n - first;
-    Ring<K> ring{shared.ring, rows, nullptr};
+    Ring<K> ring{shared.ring, rows, warp};
 
     INGOT_DEVICE explicit Gemv(const K &kernel) : k(kernel) {}
 
@@ -190,19 +208,15 @@ struct Gemv {
     {
         constexpr int padding = G::padded_depth - K::depth;
         if constexpr (padding > 0)
-            for (int i = threadIdx.x; i < K::m * padding; i += K::threads)
-                shared.operands.x[i / padding][K::depth + i % padding] = Element{};
+            each_item<K, K::m * padding, 1>([&](unsigned item) {
+                shared.operands.x[item / padding][K::depth + item % padding] = Element{};
+            });
     }
 
     INGOT_DEVICE void load_activations() const
     {
-        constexpr unsigned chunks = K::a_chunks;
-#pragma unroll 8
-        for (unsigned base = 0; base < K::m * chunks; base += K::threads) {
-            const unsigned i = base + threadIdx.x, token = i / chunks, chunk = i % chunks;
-            if (K::m * chunks % K::threads != 0 && token >= K::m)
-                continue;
-
+        each_item<K, K::m * K::a_chunks>([&](unsigned item) {
+            const int token = item / K::a_chunks, chunk = item % K::a_chunks;
             Element *to = &shared.operands.x[token][chunk * K::a_lanes];
             if constexpr (sizeof(Element) == 2) {
                 const Element *from = k.a_address(batch, token, chunk);
@@ -212,7 +226,7 @@ struct Gemv {
                 k.a_values(batch, token, chunk, values);
                 store_chunk(to, values);
             }
-        }
+        });
         cp_async_commit();
     }
 
@@ -242,7 +256,7 @@ struct Gemv {
 
     // Tiles alternate between two sets of warps' sums, so one barrier a tile is enough.
     template <class Sums>
-    INGOT_DEVICE void multiply() const
+    INGOT_DEVICE void multiply()
     {
 #pragma unroll 1
         for (int tile = 0; tile * K::tile_rows < rows; tile++) {
@@ -251,7 +265,7 @@ struct Gemv {
 
 #pragma unroll 1
             for (int part = 0; part < parts; part++) {
-                add_stage(sums, ring.acquire(tile * parts + part), tile * K::tile_rows, part);
+                add_stage(sums, ring.acquire(), tile * K::tile_rows, part);
                 if (part < parts - 1)
                     ring.release(tile * parts + part, false);
             }
@@ -259,15 +273,15 @@ struct Gemv {
             __syncthreads();
             ring.release(tile * parts + parts - 1, true);
 
-            for (unsigned i = threadIdx.x; i < K::m * K::tile_rows; i += K::threads) {
-                const int token = i / K::tile_rows, row = i % K::tile_rows;
+            each_item<K, K::m * K::tile_rows>([&](unsigned item) {
+                const int token = item / K::tile_rows, row = item % K::tile_rows;
                 float sum = 0;
 #pragma unroll
                 for (int w = 0; w < K::warps; w++)
                     sum += of_warps[w][token][row];
-                if (tile * K::tile_rows + row < K::block_rows)
+                if (K::block_rows % K::tile_rows == 0 || tile * K::tile_rows + row < K::block_rows)
                     shared.results[token][tile * K::tile_rows + row] = sum;
-            }
+            });
         }
     }
 
@@ -302,19 +316,18 @@ struct Gemv {
     // The epilogue's items are eight columns of one token.
     static constexpr int row_items = K::block_rows / 8, items = K::m * row_items;
 
-    INGOT_DEVICE static int token_of(int item)
+    INGOT_DEVICE static int token_of(unsigned item)
     {
         return item / row_items;
     }
-    INGOT_DEVICE Index column_of(int item) const
+    INGOT_DEVICE Index column_of(unsigned item) const
     {
-        return first + item % row_items * 8;
+        return first + int(item % row_items * 8);
     }
 
     INGOT_DEVICE void finish(Epilogue<K> &epilogue) const
     {
-#pragma unroll 1
-        for (int item = threadIdx.x; item < items; item += K::threads) {
+        each_item<K, items, 1>([&](unsigned item) {
             const auto chunk = load_chunk<8>(&shared.results[0][0] + 8 * item);
             float sums[8];
 
@@ -324,7 +337,7 @@ struct Gemv {
             }
             EACH_LANE(8) sums[lane] = chunk[lane];
             epilogue.finish(k, batch, token_of(item), column_of(item), sums);
-        }
+        });
     }
 
     INGOT_DEVICE void run()

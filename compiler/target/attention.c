@@ -62,6 +62,7 @@ Solution *attention_solution(Arena *a, SolutionList *list, const Family *family,
     solution_set(a, s, "tile_rows", tile_rows);
     solution_set(a, s, "warps", warps);
     solution_set(a, s, "shared_mask", shares_mask(at));
+    solution_set(a, s, "padded", at->q.valid || at->k.valid || at->v.valid);
     s->threads = 32 * warps;
     return s;
 }

@@ -70,7 +70,7 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
 /* Whether the operand's addresses can be worked out before earlier kernels have finished. */
 static bool has_fixed_address(const Operand *x)
 {
-    return !x->index->loads && !(x->valid && x->valid->loads);
+    return !x->index->loads && !x->valid;
 }
 
 static bool suits(const Machine *m, const Attention *at, Choice c)
