@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT, Compiler, gpu_capability, has_toolkit
+from harness import OUT, ROOT, Compiler, execute, gpu_capability, has_toolkit
 
 FIXTURE_MARKS = {"gpu": pytest.mark.gpu, "cuda": pytest.mark.toolkit}
 ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -38,8 +38,13 @@ def gpu(tmp_path: Path) -> Compiler:
 
 @pytest.fixture(scope="session")
 def emulator_environment() -> dict[str, str]:
-    emulator = pytest.importorskip("emulator.setup")
-    return dict(emulator.environment(OUT / "emulator"))
+    """One library stands in for both the driver and NVRTC."""
+    if not (ROOT / "tests/emulator/Makefile").exists():
+        pytest.skip("no emulator")
+    OUT.mkdir(exist_ok=True)
+    execute("flock", OUT, "make", "-s", "-f", "tests/emulator/Makefile", cwd=ROOT)
+    folder = ROOT / "out/emulator"
+    return {"LD_LIBRARY_PATH": str(folder), "INGOT_NVRTC": str(folder / "libnvrtc.so.13")}
 
 
 @pytest.fixture

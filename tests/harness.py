@@ -115,8 +115,8 @@ class Program:
 class Compiler:
     """The compiler, set to one target, with a folder to work in.
 
-    A `model` is source text or a file. `weights` are arrays by name, or a checkpoint's path; without
-    them, weights are random.
+    A `model` is source text or a file. `weights` are arrays by name, or a checkpoint's path;
+    without them, weights are random.
     """
 
     folder: Path

@@ -58,11 +58,7 @@ static Target read_target(Arena *a, const Args *args)
     if (archs)
         return target_create(a, TARGET_CUDA, archs);
 
-    const int capability = driver_gpu_capability();
-    const Machine *present =
-        capability < 80
-            ? NULL
-            : target_create(a, TARGET_CUDA, capability == 90 ? "sm_90a" : "sm_80").machines[0];
+    const Machine *present = cuda_machine_for(driver_gpu_capability());
     return target_create(a, present || kind ? TARGET_CUDA : TARGET_CPU,
                          present ? present->name : NULL);
 }

@@ -5,7 +5,7 @@
 #include "base/embedded.h"
 #include "base/parallel.h"
 #include "codegen/cpu.h"
-
+#include "codegen/cuda.h"
 #include "codegen/host.h"
 #include "codegen/report.h"
 #include "driver/cache.h"
@@ -15,7 +15,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-void cuda_emit(Writer *w, const Plan *plan) __attribute__((weak));
 enum { PRODUCT_LIMIT_BYTES = 1 << 30 };
 
 typedef struct {

@@ -1,7 +1,7 @@
 #include "driver/nvrtc.h"
 
 #include "base/embedded.h"
-
+#include "codegen/cuda.h"
 #include "driver/cache.h"
 
 #include <dlfcn.h>
@@ -12,8 +12,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-void cuda_emit_kernel(Writer *w, const Kernel *k, const Machine *m, const Solution *s)
-    __attribute__((weak));
 #define TEMPLATES "codegen/kernels/"
 
 /* Versions are 100 * major + minor. */
@@ -281,7 +279,7 @@ Image *nvrtc_compile(Jobs *jobs, const Kernel *k, const Machine *m, const Soluti
     Writer source = {.arena = a};
 
     nvrtc_require(a);
-    cuda_emit_kernel(&source, k, m, s);
+    cuda_emit_kernel(&source, k, s);
     *image = (Image){.kernel = k, .machine = m, .solution = s, .source = writer_text(&source)};
     *r = (Request){a, image, flags_for(a, m), cache_key_text(nvrtc.key, image->source)};
     for (int i = 0; i < r->flags.count; i++)
