@@ -1,0 +1,1 @@
+"""The workloads in PyTorch: a Peer for each family."""

@@ -1,0 +1,68 @@
+"""Ingot's side of a workload, through the command line and the built executable."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+from bench.workloads import GROUP, Workload
+from harness import INGOT, execute, save_tensors
+
+
+class Program:
+    def __init__(
+        self, workload: Workload, folder: Path, checkpoint: Path | None, flags: Sequence[str]
+    ) -> None:
+        self.workload, self.folder = workload, folder
+        self.executable = folder / "build" / workload.family
+        self.env = {"INGOT_CACHE": str(folder / "cache")}  # empty, so the first build is cold
+
+        config = folder / "config.json"
+        config.write_text(json.dumps(workload.config))
+        self.flags: list[object] = [workload.source, "--config", config, "--dtype", workload.dtype]
+        self.flags += ["--weights", checkpoint] if checkpoint else ["--random-weights"]
+        self.flags += [f"-D{name}={value}" for name, value in workload.dims.items()]
+        self.flags += [*(["--quantize", f"int4:{GROUP}"] if workload.int4 else []), *flags]
+
+        inputs = save_tensors(workload.inputs(), folder / "inputs.safetensors")
+        self.call: list[object] = ["--entry", workload.entry, "--input", inputs]
+        if workload.entry == "decode":
+            self.call += ["--load-state", folder / "state"]
+
+    def build(self, *flags: object) -> float:
+        """Gives the seconds that it took."""
+        start = time.perf_counter()
+        execute(INGOT, "build", *self.flags, *flags, "-o", self.executable.parent, env=self.env)
+        return time.perf_counter() - start
+
+    def output(self) -> NDArray[Any]:
+        """The first output of one call. Also saves the state that later calls start from."""
+        if self.workload.entry == "decode":
+            prompt = save_tensors(self.workload.prompt(), self.folder / "prompt.safetensors")
+            state = self.folder / "state"
+            execute(self.executable, "--entry", "prefill", "--input", prompt, "--save-state", state)
+        path = self.folder / "outputs.safetensors"
+        execute(self.executable, *self.call, "--output", path)
+        outputs: dict[str, NDArray[Any]] = load_file(path)
+        return outputs[min(outputs)]
+
+    def time_us(self) -> float:
+        report = execute(self.executable, *self.call, "--bench", "--json").stdout
+        return float(json.loads(report)["median_us"])
+
+    def profile(self) -> str:
+        return execute(self.executable, *self.call, "--profile").stdout
+
+    def tune(self, budget_s: int) -> str:
+        """Tunes and builds again. Gives the tuner's report of every candidate."""
+        path = self.folder / "tuning.txt"
+        flags = [*self.flags, *self.call, "--budget", budget_s, "--verbose", "-o", path]
+        report = execute(INGOT, "tune", *flags, env=self.env).stdout
+        self.build("--tuning", path)
+        return report

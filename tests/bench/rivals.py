@@ -1,0 +1,110 @@
+"""PyTorch's side of a workload: its weights, the reference output, and each way to run it."""
+
+from __future__ import annotations
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import save_file
+
+from bench.peers.base import DTYPES, Peer
+from bench.workloads import Workload
+
+# Imported on demand, since `transformers` and `timm` take seconds.
+PEERS = {
+    "bert": "bert.Bert",
+    "vit": "vision.Vit",
+    "resnet": "vision.Resnet",
+    "llama": "decoder.Decoder",
+    "moe": "decoder.Decoder",
+    "gauc": "gauc.Gauc",
+    "gemm": "gemm.Gemm",
+}
+COMPILE_MODES = {"inductor": "default", "autotune": "max-autotune-no-cudagraphs"}
+WARM_UPS, BATCHES, BATCH_S, MOST_CALLS = 2, 15, 0.01, 30
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    array: NDArray[Any] = tensor.float().cpu().numpy()
+    return array
+
+
+class Rivals:
+    def __init__(self, workload: Workload, device: str) -> None:
+        module, name = PEERS[workload.family].split(".")
+        self.kind: type[Peer] = getattr(importlib.import_module(f"bench.peers.{module}"), name)
+        self.device, self.on_gpu = torch.device(device), device == "cuda"
+        self.runs: dict[str, Callable[[], Any]] = {}
+        self.kept: list[Any] = []  # what a graph's addresses belong to
+        torch.set_grad_enabled(False)
+        torch.manual_seed(0)
+        with self.device:
+            self.peer = self.kind(workload, DTYPES[workload.dtype], None)
+
+    def save_weights(self, path: Path) -> Path | None:
+        if not self.peer.weights:
+            return None
+        save_file(self.peer.weights, path)
+        return path
+
+    def reference(self) -> NDArray[Any]:
+        """The output in true f32, from the same weights."""
+        with self.device, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = self.kind(self.peer.workload, torch.float32, self.peer.weights)
+            return to_numpy(exact.call(*exact.args))
+
+    def prepare(self, name: str) -> NDArray[Any]:
+        """Readies one way to run, and gives its output."""
+        peer, function = self.peer, self.peer.call
+        torch.backends.cudnn.benchmark = True
+        if name in COMPILE_MODES:
+            settings = importlib.import_module("torch._inductor.config")
+            settings.__setattr__("freezing", peer.freezing)
+            settings.__setattr__("coordinate_descent_tuning", not peer.freezing)
+            function = torch.compile(function, mode=COMPILE_MODES[name])
+        if name == "eager":
+            self.runs[name] = lambda: peer.eager(*peer.args)
+        elif self.on_gpu:
+            self.runs[name] = self.captured(function)
+        else:
+            self.runs[name] = lambda: function(*peer.args)
+        return to_numpy(self.runs[name]())
+
+    def captured(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        for _ in range(3):
+            function(*self.peer.args)
+        self.wait()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = function(*self.peer.args)
+        self.kept.append(function)
+
+        def replay() -> Any:
+            graph.replay()
+            return output
+
+        return replay
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def time_us(self, name: str) -> float:
+        """The median over batches of calls made back to back."""
+        run, calls, samples = self.runs[name], 1, []
+        for batch in range(WARM_UPS + BATCHES):
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            self.wait()
+            samples.append((time.perf_counter() - start) / calls)
+            if batch < WARM_UPS:
+                queued = self.on_gpu and name != "eager"
+                calls = MOST_CALLS if queued else max(1, round(BATCH_S / samples[-1]))
+        return statistics.median(samples[WARM_UPS:]) * 1e6

@@ -1,0 +1,203 @@
+"""What is measured: each workload's model, sizes and inputs. Needs no PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import MODELS
+
+Arrays = dict[str, NDArray[Any]]
+GROUP = 128  # of int4 weights
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    family: str  # the model's source, and its peer
+    entry: str
+    dtype: str
+    config: dict[str, Any] = field(default_factory=dict)  # as in config.json
+    dims: dict[str, int] = field(default_factory=dict)
+    int4: bool = False
+    default: bool = True  # whether it runs when none is named
+
+    @property
+    def source(self) -> Path:
+        return (Path(__file__).parent if self.family == "gemm" else MODELS) / f"{self.family}.ingot"
+
+    def inputs(self) -> Arrays:
+        rng, dims = np.random.default_rng(1), self.dims
+        if self.family == "bert":
+            ids = rng.integers(0, self.config["vocab_size"], (dims["B"], dims["T"]))
+            return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if self.family in ("vit", "resnet"):
+            shape = (dims["B"], 3, dims["S"], dims["S"])
+            return {"pixel_values": rng.standard_normal(shape, np.float32)}
+        if self.family == "gemm":
+            x = rng.standard_normal((dims["N"], dims["N"]), np.float32)
+            return {"x": x.astype(ml_dtypes.bfloat16)}
+        if self.family == "gauc":
+            return {
+                "predictions": rng.random(dims["N"], np.float32),
+                "labels": (rng.random(dims["N"]) < 0.1).astype(np.float32),
+                "sample_weights": rng.random(dims["N"], np.float32) + np.float32(0.5),
+                "lengths": session_lengths(dims["S"], dims["MAX_CANDIDATES"]),
+            }
+        if self.entry == "prefill":
+            return self.prompt()
+        return {"input_ids": rng.integers(0, self.config["vocab_size"], dims["B"])}
+
+    def prompt(self) -> Arrays:
+        """What a language model's cache is filled with before it decodes."""
+        batch, tokens = self.dims["B"], self.dims["T"]
+        ids = np.random.default_rng(2).integers(0, self.config["vocab_size"], (batch, tokens))
+        return {"input_ids": ids, "length": np.full(batch, tokens)}
+
+    def weight_bytes_read(self) -> int:
+        """Of one decode step at batch 1: the matrices that it multiplies by, and their scales."""
+        if self.entry != "decode" or self.dims["B"] != 1:
+            return 0
+        c = self.config
+        width = c["hidden_size"]
+        kv_width = width // c["num_attention_heads"] * c["num_key_value_heads"]
+        mlp = 3 * c["intermediate_size"] * c.get("num_experts_per_tok", 1) + c.get("num_experts", 0)
+        count = width * (
+            c["num_hidden_layers"] * (2 * width + 2 * kv_width + mlp) + c["vocab_size"]
+        )
+        return int(count // 2 + count // GROUP * 2 if self.int4 else count * 2)
+
+
+def session_lengths(sessions: int, longest: int) -> NDArray[np.int32]:
+    return np.random.default_rng(3).integers(1, longest + 1, sessions, np.int32)
+
+
+def encoder(layers: int, width: int, heads: int, **more: Any) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "intermediate_size": 4 * width,
+        "hidden_act": "gelu",
+        **more,
+    }
+
+
+def bert(name: str, size: tuple[int, int, int], batch: int, tokens: int = 128) -> Workload:
+    config = encoder(*size, model_type="bert", vocab_size=30522, max_position_embeddings=512)
+    return Workload(name, "bert", "encode", "f16", config, {"B": batch, "T": tokens})
+
+
+def classifier(name: str, family: str, batch: int, config: dict[str, Any]) -> Workload:
+    labels = {str(i): f"class {i}" for i in range(1000)}
+    config = {"model_type": family, "id2label": labels, **config}
+    return Workload(name, family, "classify", "f16", config, {"B": batch, "S": 224})
+
+
+def gauc(name: str, sessions: int, longest: int) -> Workload:
+    rows = int(session_lengths(sessions, longest).sum())
+    dims = {"N": rows, "S": sessions, "MAX_CANDIDATES": longest}
+    return Workload(name, "gauc", "update", "f32", dims=dims)
+
+
+def extra(workload: Workload) -> Workload:
+    return replace(workload, default=False)
+
+
+MINILM, BERT_BASE, BERT_LARGE = (6, 384, 12), (12, 768, 12), (24, 1024, 16)
+VIT = encoder(12, 768, 12, image_size=224, patch_size=16, layer_norm_eps=1e-6)
+RESNET50 = {
+    "layer_type": "bottleneck",
+    "depths": [3, 4, 6, 3],
+    "hidden_sizes": [256, 512, 1024, 2048],
+}
+RESNET18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+LLAMA_1B = {
+    **encoder(16, 2048, 32),
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 128256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+}
+LLAMA_8B = {
+    **LLAMA_1B,
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "head_dim": 128,
+    "intermediate_size": 14336,
+}
+OLMOE = {
+    **LLAMA_1B,
+    "model_type": "olmoe",
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "intermediate_size": 1024,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": False,
+    "vocab_size": 50304,
+    "rope_theta": 10000.0,
+}
+DECODE = {"B": 1, "T": 512, "CONTEXT": 1024}  # the step after a prompt of T tokens
+PREFILL = {"B": 1, "T": 512, "CONTEXT": 512}
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        bert("minilm-b1", MINILM, 1),
+        bert("bert-b1", BERT_BASE, 1),
+        bert("bert-b32", BERT_BASE, 32),
+        classifier("vit-b1", "vit", 1, VIT),
+        classifier("resnet50-b1", "resnet", 1, RESNET50),
+        classifier("resnet50-b32", "resnet", 32, RESNET50),
+        Workload("llama1b-b1", "llama", "decode", "bf16", LLAMA_1B, DECODE),
+        Workload("llama1b-int4-b1", "llama", "decode", "bf16", LLAMA_1B, DECODE, int4=True),
+        Workload("moe-b1", "moe", "decode", "bf16", OLMOE, DECODE),
+        gauc("gauc", 4096, 256),
+        Workload("gemm-4096", "gemm", "gemm", "bf16", dims={"N": 4096}),
+        Workload("gemm-8192", "gemm", "gemm", "bf16", dims={"N": 8192}),
+        extra(bert("bert-b8", BERT_BASE, 8)),
+        extra(bert("bert-t384-b1", BERT_BASE, 1, 384)),
+        extra(bert("bert-large-b1", BERT_LARGE, 1)),
+        extra(classifier("resnet18-b1", "resnet", 1, RESNET18)),
+        extra(Workload("llama1b-b8", "llama", "decode", "bf16", LLAMA_1B, {**DECODE, "B": 8})),
+        extra(Workload("llama1b-prefill", "llama", "prefill", "bf16", LLAMA_1B, PREFILL)),
+        extra(Workload("llama8b-b1", "llama", "decode", "bf16", LLAMA_8B, DECODE)),
+        extra(Workload("moe-prefill", "moe", "prefill", "bf16", OLMOE, PREFILL)),
+    )
+}
+
+
+def miniature(workload: Workload) -> Workload:
+    """The same architecture, small enough to test the benchmark itself anywhere."""
+    if workload.family == "gauc":
+        return gauc(workload.name, 16, 12)
+    sizes = {
+        "num_hidden_layers": 2,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "vocab_size": 256,
+        "num_experts": 16,
+        "image_size": 32,
+        "depths": [2, 1, 1, 1],
+    }
+    dims = {"B": 2, "T": 16, "S": 32, "CONTEXT": 64, "N": 128}
+    return replace(
+        workload,
+        config={key: sizes.get(key, value) for key, value in workload.config.items()},
+        dims={key: min(dims[key], value) for key, value in workload.dims.items()},
+    )
