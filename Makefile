@@ -49,7 +49,7 @@ $(OUT)/ingot: $(CLI_OBJECTS) $(OUT)/libcompiler.a
 
 $(OUT)/libcompiler.a: $(filter-out $(CLI_OBJECTS),$(OBJECTS)) $(OUT)/gen/files
 	@rm -f $@
-	@$(AR) rcs $@ $(filter %.o,$^)
+	@$(AR) qcs $@ $(filter %.o,$^)
 
 $(OUT)/obj/%.o: %.c | $(GENERATED)
 	@mkdir -p $(@D)
