@@ -1,0 +1,140 @@
+/* ingot plan: shows what a build would do, and compiles nothing. */
+#include "cli/cli.h"
+#include "codegen/cpu.h"
+#include "codegen/cuda.h"
+#include "codegen/report.h"
+#include "driver/driver.h"
+#include "formats/json.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const char *const *kernel_sources(Arena *a, const Plan *plan)
+{
+    const char **sources = arena_array(a, const char *, plan->kernels.count);
+
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *k = plan->kernels.items[i];
+        Writer w = {.arena = a};
+
+        if (plan->program->target.kind == TARGET_CUDA)
+            cuda_emit_kernel(&w, k, k->solutions[0]);
+        else
+            cpu_emit_kernel(&w, k);
+        sources[i] = writer_text(&w);
+    }
+    return sources;
+}
+
+static int routine_named(const Program *p, const char *name)
+{
+    for (int i = 0; i < p->routines.count; i++)
+        if (strcmp(p->routines.items[i].entry->name, name) == 0)
+            return i;
+    return -1;
+}
+
+/* Takes the time of a trace's event. Returns false if the event is not a command's. */
+static bool take_event(Arena *a, const Program *p, const Loc *loc, json_t *event, double **times)
+{
+    const char *kernel, *entry;
+    json_int_t id;
+    double us;
+
+    if (json_unpack(event, "{s:s, s:F, s:{s:s, s:I}}", "name", &kernel, "dur", &us, "args", "entry",
+                    &entry, "command", &id) != 0)
+        return false;
+
+    const int index = routine_named(p, entry);
+    const Routine *r = index < 0 ? NULL : &p->routines.items[index];
+
+    if (!r || id < 0 || id >= r->commands.count ||
+        strcmp(r->commands.items[id]->kernel->name, kernel) != 0)
+        fail_at(loc,
+                "this profile is of another plan: command %" JSON_INTEGER_FORMAT
+                " of '%s' is not %s here; give the flags that the program was built with",
+                id, entry, kernel);
+    if (!times[index])
+        times[index] = arena_array(a, double, r->commands.count);
+    times[index][id] = us;
+    return true;
+}
+
+/* The times in a Chrome trace that the executable's --profile wrote. */
+static const double *const *read_profile(Arena *a, const Program *p, const char *path)
+{
+    const Source *source = file_read_source(a, NULL, path, JSON_LIMIT_BYTES);
+    const json_t *root =
+        json_parse_object(a, source, (Bytes){source->text, strlen(source->text)}, 0);
+    const json_t *events = json_object_get(root, "traceEvents");
+    const Loc loc = {.source = source};
+    double **times = arena_array(a, double *, p->routines.count);
+    bool any = false;
+
+    for (size_t i = 0; i < json_array_size(events); i++)
+        any |= take_event(a, p, &loc, json_array_get(events, i), times);
+    if (!any)
+        fail_at(&loc,
+                "no command's time is here; expected a trace from the executable's --profile");
+    return (const double *const *)times;
+}
+
+static void write_page(const Compilation *c, const char *path, const char *profile)
+{
+    Writer w = {.arena = c->arena};
+    const PageExtras extras = {
+        .title = path_name(c->options.model),
+        .sources = kernel_sources(c->arena, c->plan),
+        .times_us = profile ? read_profile(c->arena, c->program, profile) : NULL,
+    };
+
+    report_html(&w, c->plan, &extras);
+    file_write(c->arena, path, w.text, w.length);
+}
+
+static int run(Arena *a, const Args *args)
+{
+    const char *page = args_text(args, "--html"), *profile = args_text(args, "--profile");
+    const bool json = args_has(args, "--json"), dot = args_has(args, "--dot");
+    Writer w = {.arena = a};
+
+    if (json && dot)
+        usage_error(args, "--json and --dot both write to standard output; give one");
+    if (profile && !page)
+        usage_error(args, "--profile adds times to the page, so it needs --html");
+
+    const Options options = args_options(a, args);
+    Compilation *c = driver_load(a, &options);
+
+    driver_plan(c);
+    if (page)
+        write_page(c, page, profile);
+    if (json)
+        report_json(&w, c->plan);
+    else if (dot)
+        report_dot(&w, c->plan);
+    else if (!page)
+        report_table(&w, c->plan);
+    fputs(writer_text(&w), stdout);
+    return 0;
+}
+
+static const Flag flags[] = {
+    {"--json", NULL, "print the plan as JSON"},
+    {"--dot", NULL, "print the commands as a graph for Graphviz"},
+    {"--html", "FILE", "write one self-contained page"},
+    {"--profile", "TRACE", "show on the page the times that the executable's --profile measured"},
+    {0},
+};
+
+const Subcommand plan_subcommand = {
+    .name = "plan",
+    .operand = "MODEL",
+    .summary = "show a model's kernels, schedule and memory",
+    .examples = "ingot plan model.ingot -D B=32\n"
+                "ingot plan model.ingot --target cuda --dtype f16 --html plan.html\n"
+                "ingot plan model.ingot --dot | dot -Tsvg > plan.svg\n",
+    .flags = flags,
+    .compiles = true,
+    .run = run,
+};
