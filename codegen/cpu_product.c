@@ -107,13 +107,20 @@ static void describe_gemm(Emitter *e)
 static void describe_gemv(Emitter *e)
 {
     const int rows = (int)e->kernel->product.m;
+    const int bits = e->kernel->product.layout.bits;
+    const int planes = (int)solution_get(e->solution, "planes");
     const char *format = weight_format(e);
-    const char *name = arena_format(e->arena, "stream_%d_%s", rows, format);
+    Arena *a = e->arena;
+    const char *name = arena_format(a, "stream_%dx%d_%s", rows, planes, format);
 
     cpu_define(e, name,
-               arena_format(e->arena, "DEFINE_STREAM(%s, %d, FORMAT_%s)", name, rows, format));
+               bits
+                   ? arena_format(a, "DEFINE_CODE_STREAM(%s, %d, %d, %d)", name, rows, planes, bits)
+                   : arena_format(a, "DEFINE_FLOAT_STREAM(%s, %d, FORMAT_%s)", name, rows, format));
     cpu_describe(e, "Gemv");
     emit_line(e->writer, ".stream = %s,", name);
+    if (bits)
+        emit_line(e->writer, ".make_planes = gemv_make_planes,");
 }
 
 static void describe_dot(Emitter *e)

@@ -44,11 +44,18 @@ CPU_INLINE void tile_clear(Registers sums, int rows)
 CPU_INLINE void tile_step(Registers sums, int rows, const float *const *a, int64_t k,
                           const float *b)
 {
+    Vector row[PANEL_VECTORS];
+
+    UNROLLED
+    for (int v = 0; v < PANEL_VECTORS; v++)
+        row[v] = ((const Vector *)b)[v];
     UNROLLED
     for (int r = 0; r < rows; r++) {
+        const float element = a[r][k];
+
         UNROLLED
         for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[r][v] += a[r][k] * ((const Vector *)b)[v];
+            sums[r][v] = multiply_add(sums[r][v], element, row[v]);
     }
 }
 

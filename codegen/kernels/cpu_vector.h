@@ -1,5 +1,5 @@
 /* Vectors of the machine's width, in the notation that GCC and Clang share. The intrinsics' headers
- * would take longer to parse than a small model takes to compile, so the two instructions that the
+ * would take longer to parse than a small model takes to compile, so the few instructions that the
  * notation lacks are written as assembly. */
 #ifndef INGOT_KERNELS_CPU_VECTOR_H
 #define INGOT_KERNELS_CPU_VECTOR_H
@@ -15,8 +15,21 @@ typedef float Quad VECTOR_OF(float, 4);
 typedef uint32_t Words VECTOR_OF(uint32_t, VECTOR_FLOATS);
 typedef int32_t Integers VECTOR_OF(int32_t, VECTOR_FLOATS);
 typedef uint16_t Halves VECTOR_OF(uint16_t, VECTOR_FLOATS);
+typedef uint16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
 
 enum { PANEL_VECTORS = PANEL / VECTOR_FLOATS };
+
+/* sum + x * y. Compilers rename the sums of an unrolled loop until they no longer fit the
+ * registers, so this names the instruction that adds in place. */
+CPU_INLINE Vector multiply_add(Vector sum, float x, Vector y)
+{
+#if defined(__FMA__) && VECTOR_FLOATS >= 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x - (Vector){0}), "v"(y));
+    return sum;
+#else
+    return sum + x * y;
+#endif
+}
 
 CPU_INLINE Vector widen_f16(const Halves *x)
 {
@@ -47,6 +60,28 @@ CPU_INLINE Vector widen_bf16(const Halves *x)
 CPU_INLINE Vector words_to_floats(Words x)
 {
     return __builtin_convertvector((Integers)x, Vector);
+}
+
+/* sum[i] + codes[2i] * pair[0] + codes[2i + 1] * pair[1], for codes below 2^15. */
+CPU_INLINE Integers multiply_add_pairs(Integers sum, Shorts codes, const int16_t *pair)
+{
+#if defined(__x86_64__)
+    Integers terms = (Integers)codes;
+    int32_t both;
+
+    memcpy(&both, pair, sizeof(both));
+#if defined(__AVX2__)
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(terms)
+                     : "v"(codes), "v"((Integers){0} + both));
+#else
+    __asm__("pmaddwd %1, %0" : "+x"(terms) : "x"((Integers){0} + both));
+    sum += terms;
+#endif
+    return sum;
+#else
+    return sum + ((Integers)codes & 0xffff) * pair[0] + ((Integers)codes >> 16) * pair[1];
+#endif
 }
 
 CPU_INLINE float vector_sum(Vector x)

@@ -2,11 +2,13 @@
 #include "target/cpu_families.h"
 
 enum {
-    SLICE_BYTES = 16 << 10, /* of a panel, in the first-level cache */
-    BLOCK_TILES = 24,       /* enough to pay for bringing a slice in */
+    SLICE_BYTES = 24 << 10,        /* of a panel that is unpacked, into the first-level cache */
+    WEIGHT_SLICE_BYTES = 64 << 10, /* of one that is read in place, mostly from the second */
+    BLOCK_TILES = 24,              /* enough to pay for bringing a slice in */
     BLOCK_BYTES = 2 << 20, /* the most scratch for computed rows of `a`, unless one tile needs it */
     SHORTEST_RUN = 8,      /* below it, following addresses costs more than copying */
     STREAM_BYTES_PER_CYCLE = 6,
+    LONGEST_SPAN = 128,
     DOT_ROWS = 16,
 };
 
@@ -81,7 +83,9 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     const int64_t run = a_run(k);
     const int64_t b_run = panels ? 0 : cpu_row_run(k, &p->b, DT_F32);
     const int64_t rows = block_rows(p, run);
-    const int64_t deepest = max64(SLICE_BYTES / (panel * CPU_FLOAT_BYTES), 128);
+    const bool in_place = panels && weight_bits(k) == 32;
+    const int64_t deepest =
+        (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (panel * CPU_FLOAT_BYTES);
     const int64_t slice = round_up(ceil_div(p->k, ceil_div(p->k, deepest)), 16);
     const double b_elements = (double)p->batch * (double)round_up(p->n, panel) * (double)p->k;
     const double b_cycles = panels ? weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE + 0.25 : 1;
@@ -101,28 +105,35 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
                b_elements * (cpu_product_cycles(m, (double)p->m) + b_cycles));
 }
 
-/* Whether each group of codes starts on a word, and the rows are whole vectors. */
-static bool groups_are_whole(const Product *p)
+/* The codes that cpu_gemv sums as integers; 0 if the groups do not start on words. */
+static int64_t code_span(const WeightLayout *layout)
 {
-    const WeightLayout *layout = &p->layout;
-
-    return p->k % 16 == 0 && (layout->groups == 1 || layout->group % (32 / layout->bits) == 0);
+    if (layout->groups == 1)
+        return LONGEST_SPAN;
+    if (layout->group % (32 / layout->bits))
+        return 0;
+    return layout->group <= LONGEST_SPAN ? layout->group : gcd64(layout->group, LONGEST_SPAN);
 }
 
 static void propose_gemv(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
     const Product *p = &k->product;
 
-    if (p->m > CPU_GEMV_ROWS || !cpu_reads_panels(k) || (p->layout.bits && !groups_are_whole(p)))
+    if (p->m > CPU_GEMV_ROWS || !cpu_reads_panels(k) || (p->layout.bits && !code_span(&p->layout)))
         return;
 
     const int panel = cpu_panel(m);
     const double weights = (double)p->batch * (double)round_up(p->n, panel) * (double)p->k;
     const double reading = weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE;
+    const int planes = !p->layout.bits ? 0 : dtype_is_half(p->dtype) ? 1 : 2;
+    const int64_t span = planes ? code_span(&p->layout) : p->k;
     Solution *s = solution_add(a, list, &cpu_gemv_family);
 
+    solution_set(a, s, "planes", planes);
+    solution_set(a, s, "span", span);
     cpu_reserve(s, p->m * p->k, CPU_FLOAT_BYTES);
-    cpu_reserve(s, p->layout.bits ? p->m * p->layout.groups : 0, CPU_FLOAT_BYTES);
+    cpu_reserve(s, p->m * planes * p->k, sizeof(int16_t));
+    cpu_reserve(s, 2 * p->m * planes * ceil_div(p->k, span), CPU_FLOAT_BYTES);
     cpu_divide(a, s, p->batch * ceil_div(p->n, panel),
                weights * (cpu_product_cycles(m, (double)p->m) + reading));
 }
