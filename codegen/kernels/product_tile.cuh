@@ -1,0 +1,38 @@
+// Which tile of a product a block computes.
+#pragma once
+
+#include "body.cuh"
+
+// Tiles are numbered down bands of a few rows of tiles, so that those that run together share both
+// operands in L2.
+template <class K>
+struct ProductTile {
+    using Index = typename K::Index;
+    static constexpr unsigned down = (K::m + K::tile_m - 1) / K::tile_m;
+    static constexpr unsigned across = (K::n + K::tile_n - 1) / K::tile_n;
+    static constexpr unsigned band = down < 8 ? down : 8;
+
+    Index batch, row, column;
+
+    INGOT_DEVICE explicit ProductTile(unsigned index)
+    {
+        batch = K::batches == 1 ? 0 : index / (down * across);
+        index -= batch * down * across;
+
+        const unsigned top = index / (band * across) * band, within = index % (band * across);
+        const bool whole = down % band == 0 || top + band <= down;
+        constexpr unsigned rest = down % band ? down % band : band;
+        row = Index(top + (whole ? within % band : within % rest)) * K::tile_m;
+        column = Index(whole ? within / band : within / rest) * K::tile_n;
+    }
+
+    // Rows of the operands, the last standing in for those past the end.
+    INGOT_DEVICE Index a_row(int i) const
+    {
+        return K::m % K::tile_m ? min(row + i, Index(K::m - 1)) : row + i;
+    }
+    INGOT_DEVICE Index b_row(int i) const
+    {
+        return K::n % K::tile_n ? min(column + i, Index(K::n - 1)) : column + i;
+    }
+};

@@ -1,0 +1,144 @@
+// An inclusive scan of each row. `row_threads` threads take `items` neighbouring elements each,
+// and move along the row with a carry. A long row is cut into `parts`, one for each block of a
+// cluster; these first exchange their totals through the workspace.
+#pragma once
+
+#include "scalar.h"
+#include "team.cuh"
+
+template <class K>
+class RowScan
+{
+    using Index = typename K::Index;
+    using Value = typename K::Value;
+    using Output = typename K::Output;
+    static constexpr int width = K::row_threads, lanes = width < 32 ? width : 32;
+    static constexpr int warps = width / lanes, items = K::items;
+    static_assert(warps == 1 || width == K::threads);
+
+    const K &k;
+    const Index row;
+    const int thread = threadIdx.x % width;
+    int turn = 0;
+
+    INGOT_DEVICE Value load(Index column) const
+    {
+        return row < K::rows && column < K::length ? k.value(row, column) : k.identity();
+    }
+
+    INGOT_DEVICE void store(Index column, const Value (&x)[items]) const
+    {
+        Output *to = k.output() + row * K::length + column;
+        if constexpr (items > 1 && K::length % items == 0) {
+            if (column < K::length)
+                store_chunk(to, x);
+        } else {
+            EACH_LANE(items) if (column + lane < K::length) to[lane] = stored(x[lane]);
+        }
+    }
+
+    static INGOT_DEVICE Output stored(Value x)
+    {
+        if constexpr (is_same<Output, f16>)
+            return f32_to_f16(x);
+        else if constexpr (is_same<Output, bf16>)
+            return f32_to_bf16(x);
+        else
+            return Output(x);
+    }
+
+    // The inclusive scan over each `count` neighbouring lanes.
+    template <int count>
+    INGOT_DEVICE Value scan_lanes(Value x) const
+    {
+#pragma unroll
+        for (int distance = 1; distance < count; distance *= 2) {
+            const Value before = shuffle_up(x, distance);
+            x = thread % count >= distance ? k.combine(before, x) : x;
+        }
+        return x;
+    }
+
+    // Combines the `x` of the threads before this one, and sets `total` to that of them all.
+    INGOT_DEVICE Value scan_threads(Value x, Value &total)
+    {
+        x = scan_lanes<lanes>(x);
+        total = shuffle(x, threadIdx.x % 32 | (lanes - 1));
+        x = shuffle_up(x, 1);
+        x = thread % lanes ? x : k.identity();
+        if constexpr (warps > 1) {
+            // Two sets of totals alternate, so one barrier a call is enough.
+            Value *totals = reinterpret_cast<Value *>(shared_memory()) + warps * (turn ^= 1);
+            if (thread % 32 == 0)
+                totals[thread / 32] = total;
+            __syncthreads();
+            const Value running = scan_lanes<warps>(totals[thread % warps]);
+            total = shuffle(running, warps - 1);
+            if (thread >= 32)
+                x = k.combine(shuffle(running, thread / 32 - 1), x);
+        }
+        return x;
+    }
+
+  public:
+    static constexpr int step = width * items;
+
+    INGOT_DEVICE RowScan(const K &k, Index row) : k(k), row(row) {}
+
+    INGOT_DEVICE Value total(Index first, Index count)
+    {
+        Value x = k.identity(), all;
+#pragma unroll 8
+        for (Index i = thread; i < count; i += width)
+            x = k.combine(x, load(first + i));
+        scan_threads(x, all);
+        return all;
+    }
+
+    INGOT_DEVICE void run(Index first, Index count, Value carry)
+    {
+        Value next[items];
+        Index column = first + thread * items;
+        EACH_LANE(items) next[lane] = load(column + lane);
+        for (Index done = 0; done < count; done += step, column += step) {
+            Value x[items], all;
+            EACH_LANE(items) x[lane] = lane ? k.combine(x[lane - 1], next[lane]) : next[0];
+            if (done + step < count)
+                EACH_LANE(items) next[lane] = load(column + step + lane);
+
+            const Value before = k.combine(carry, scan_threads(x[items - 1], all));
+            carry = k.combine(carry, all);
+            EACH_LANE(items) x[lane] = k.combine(before, x[lane]);
+            if (row < K::rows)
+                store(column, x);
+        }
+    }
+};
+
+template <class K>
+INGOT_DEVICE void scan(const K &k)
+{
+    using Index = typename K::Index;
+    using Value = typename K::Value;
+    using Blocks = Team<K::parts>;
+    constexpr Index step = RowScan<K>::step;
+    constexpr Index share = ((K::length - 1) / (step * K::parts) + 1) * step;
+    const Index row =
+        Index(Blocks::index()) * (K::threads / K::row_threads) + threadIdx.x / K::row_threads;
+    const Index first = Blocks::rank() * share;
+    RowScan<K> threads(k, row);
+    Value carry = k.identity();
+
+    grid_trigger();
+    grid_wait();
+    if constexpr (K::parts > 1) {
+        Value *totals = static_cast<Value *>(k.workspace) + row * K::parts;
+        const Value total = threads.total(first, share);
+        if (threadIdx.x == 0)
+            totals[Blocks::rank()] = total;
+        Blocks::sync();
+        for (int part = 0; part < Blocks::rank(); part++)
+            carry = k.combine(carry, totals[part]);
+    }
+    threads.run(first, share, carry);
+}
