@@ -3,7 +3,7 @@
 # make test        every test that this machine can run; PYTEST_FLAGS='-k name' picks some
 # make test-gpu    the tests that need a GPU
 # make bench       Ingot beside its peers; BENCH_FLAGS='--help' lists the choices
-# make lint        formatters, linters and type checks
+# make lint        formatters, linters and type checks; make format applies the formatters
 # make install     into PREFIX; make dist packs the sources
 #
 # Missing Debian packages and Python modules are installed on the way, and named first.
@@ -31,7 +31,7 @@ OBJECTS := $(SOURCES:%.c=$(OUT)/obj/%.o) $(GENERATED:.c=.o) $(OUT)/gen/embedded.
 CLI_OBJECTS := $(filter $(OUT)/obj/compiler/cli/%,$(OBJECTS))
 UNIT_TESTS := $(patsubst tests/unit/%.c,$(OUT)/unit/%,$(wildcard tests/unit/*.c))
 
-.PHONY: all objects units clean FORCE
+.PHONY: all objects units demo test test-gpu bench lint format install dist clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY: $(GENERATED)
 
@@ -44,6 +44,10 @@ clean:
 
 # The compiler.
 
+$(OUT)/gen/tools:
+	@CC='$(CC)' sh .ci/setup compiler
+	@mkdir -p $(@D) && touch $@
+
 $(OUT)/ingot: $(CLI_OBJECTS) $(OUT)/libcompiler.a
 	$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LIBRARIES) -o $@
 
@@ -51,24 +55,24 @@ $(OUT)/libcompiler.a: $(filter-out $(CLI_OBJECTS),$(OBJECTS)) $(OUT)/gen/files
 	@rm -f $@
 	@$(AR) qcs $@ $(filter %.o,$^)
 
-$(OUT)/obj/%.o: %.c | $(GENERATED)
+$(OUT)/obj/%.o: %.c | $(OUT)/gen/tools $(GENERATED)
 	@mkdir -p $(@D)
 	@echo "CC $<"
 	@$(COMPILE) $(WARNINGS) -c $< -o $@
 
-$(OUT)/gen/%.o: $(OUT)/gen/%.c | $(GENERATED)
+$(OUT)/gen/%.o: $(OUT)/gen/%.c | $(OUT)/gen/tools $(GENERATED)
 	@echo "CC $<"
 	@$(COMPILE) -c $< -o $@
 
-$(OUT)/gen/lang/%.c: lang/%.l
+$(OUT)/gen/lang/%.c: lang/%.l | $(OUT)/gen/tools
 	@mkdir -p $(@D)
 	flex --header-file=$(@:.c=.h) -o $@ $<
 
-$(OUT)/gen/lang/%.c: lang/%.y
+$(OUT)/gen/lang/%.c: lang/%.y | $(OUT)/gen/tools
 	@mkdir -p $(@D)
 	bison -Wall -Werror --defines=$(@:.c=.h) -o $@ $<
 
-$(OUT)/gen/formats/%.pb-c.c: compiler/formats/%.proto
+$(OUT)/gen/formats/%.pb-c.c: compiler/formats/%.proto | $(OUT)/gen/tools
 	@mkdir -p $(@D)
 	protoc-c --proto_path=$(<D) --c_out=$(@D) $<
 
@@ -86,3 +90,83 @@ $(OUT)/unit/%: tests/unit/%.c $(OUT)/libcompiler.a
 	@$(COMPILE) $(WARNINGS) $(LDFLAGS) $< $(OUT)/libcompiler.a $(LIBRARIES) -o $@
 
 -include $(OBJECTS:.o=.d) $(UNIT_TESTS:=.d)
+
+# Using it.
+
+ifndef INGOT
+INGOT := $(OUT)/ingot
+NEEDS_INGOT := compiler
+endif
+
+ifndef PYTHON
+PYTHON := $(VENV)/bin/python
+NEEDS_PYTHON := python
+endif
+
+RUN_PYTHON := INGOT='$(INGOT)' INGOT_OUT='$(OUT)' PYTHONPATH=tests $(PYTHON)
+CORES := $(shell nproc)
+
+.PHONY: compiler python
+
+# On every core, unless make was told otherwise.
+SUBMAKE = $(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(CORES))
+
+compiler:
+	+@$(SUBMAKE) -s all
+
+python:
+	@sh .ci/setup python '$(VENV)'
+
+demo: $(NEEDS_INGOT)
+	$(INGOT) build models/digits.ingot --weights models/digits.safetensors -o $(OUT)/demo
+	$(INGOT) plan models/digits.ingot --weights models/digits.safetensors
+	@echo
+	@echo "Ten handwritten digits that the model has not seen, 0 to 9 in order:"
+	$(OUT)/demo/digits --input models/digits_samples.safetensors
+
+test: $(NEEDS_INGOT) $(NEEDS_PYTHON)
+	@sh .ci/setup tests
+	+@$(SUBMAKE) -s units
+	@$(RUN_PYTHON) -m pytest -q -n $(CORES) $(PYTEST_FLAGS)
+
+test-gpu: $(NEEDS_INGOT) $(NEEDS_PYTHON)
+	@$(RUN_PYTHON) -m pytest -q -n $(CORES) -m gpu --require-gpu $(PYTEST_FLAGS)
+
+bench: $(NEEDS_INGOT) $(NEEDS_PYTHON)
+	@$(RUN_PYTHON) -m bench $(BENCH_FLAGS)
+
+# Keeping it clean.
+
+C_FILES := $(shell find compiler lang codegen runtime tests $(wildcard examples) \
+                       -regex '.*\.\(c\|h\|cu\|cuh\|cpp\)')
+TIDIED := $(patsubst %.c,$(OUT)/tidy/%,$(SOURCES) $(wildcard runtime/*.c))
+TYPED = $(shell find models runtime tests $(wildcard examples) -name '*.py' ! -name 'test_*')
+
+lint: $(NEEDS_PYTHON)
+	@sh .ci/setup lint
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) -m ruff format --check --quiet .
+	$(PYTHON) -m ruff check --quiet .
+	@MYPYPATH=tests:runtime/python $(PYTHON) -m mypy $(TYPED)
+	+@$(SUBMAKE) -s -k $(TIDIED)
+
+$(OUT)/tidy/%: %.c .clang-tidy $(filter %.h,$(C_FILES)) | $(GENERATED)
+	@mkdir -p $(@D)
+	@clang-tidy --quiet $< -- -std=c11 $(INCLUDES) > $@ 2>&1 || { cat $@; exit 1; }
+
+format: $(NEEDS_PYTHON)
+	@sh .ci/setup lint
+	@clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format --quiet .
+
+# Handing it on.
+
+install: $(NEEDS_INGOT)
+	install -D -m 755 $(INGOT) '$(DESTDIR)$(PREFIX)/bin/ingot'
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/ingot/models' models/*.ingot models/*.safetensors
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/ingot' $(wildcard README.md)
+	cp -R docs '$(DESTDIR)$(PREFIX)/share/doc/ingot'
+
+dist:
+	@mkdir -p $(OUT)
+	git archive --prefix=ingot-$(VERSION)/ -o $(OUT)/ingot-$(VERSION).tar.gz HEAD

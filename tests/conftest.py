@@ -72,6 +72,12 @@ def device(request: pytest.FixtureRequest) -> Compiler:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--require-gpu", action="store_true", help="fail at once without a GPU")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--require-gpu") and not gpu_capability():
+        raise pytest.UsageError("these tests need an NVIDIA GPU, and this machine has none")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by mark

@@ -4,11 +4,19 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+typedef struct Mapping {
+    struct Mapping *next;
+    uintptr_t first, end;
+} Mapping;
+
+static Mapping *_Atomic mappings;
 
 bool file_exists(const char *path)
 {
@@ -89,6 +97,17 @@ const Source *file_read_source(Arena *a, const Loc *loc, const char *path, size_
     return source;
 }
 
+static void remember_mapping(const char *data, size_t count)
+{
+    Mapping *m = malloc(sizeof *m);
+
+    if (!m)
+        fail("out of memory");
+    *m = (Mapping){mappings, (uintptr_t)data, (uintptr_t)data + count};
+    while (!atomic_compare_exchange_weak(&mappings, &m->next, m))
+        continue;
+}
+
 Bytes file_map(const Loc *loc, const char *path)
 {
     struct stat status;
@@ -102,7 +121,17 @@ Bytes file_map(const Loc *loc, const char *path)
     if (data == MAP_FAILED)
         fail_reading(loc, path, descriptor, strerror(errno));
     close(descriptor);
+    remember_mapping(data, count);
     return (Bytes){data, count};
+}
+
+void file_release(const void *data, size_t bytes)
+{
+    const uintptr_t first = (uintptr_t)data, page = first - first % (uintptr_t)getpagesize();
+
+    for (const Mapping *m = mappings; m && bytes; m = m->next)
+        if (first >= m->first && first + bytes <= m->end)
+            madvise((void *)page, first + bytes - page, MADV_DONTNEED);
 }
 
 static int compare_texts(const void *a, const void *b)

@@ -25,6 +25,10 @@ const Source *file_read_source(Arena *a, const Loc *loc, const char *path, size_
 /* A read-only view of a regular file, not terminated, which lasts until the process exits. */
 Bytes file_map(const Loc *loc, const char *path);
 
+/* Lets go of the memory that holds a part of such a view, which stays readable. Other data is left
+ * alone. */
+void file_release(const void *data, size_t bytes);
+
 /* The names in a folder, sorted, without "." and "..". */
 typedef List(const char *) TextList;
 TextList folder_list(Arena *a, const char *path);

@@ -33,7 +33,7 @@ class Linear:
 def on_int4_grid(rows: int, columns: int) -> Any:
     """Weights that int4 holds exactly, so that both sides multiply by the same numbers."""
     codes = torch.randint(-7, 8, (rows, columns // GROUP, GROUP), dtype=torch.int8)
-    codes[..., 0] = -8 * (torch.rand(codes.shape[:2]) < 2)
+    codes[..., 0] = -8  # which fixes the group's scale
     exponent = round(-2 - 0.5 * (columns.bit_length() - 1))
     return (codes * 2.0 ** (exponent - torch.randint(0, 2, (*codes.shape[:2], 1)))).flatten(1)
 
