@@ -2,9 +2,8 @@
 // time, and the partial results that warps and blocks exchange.
 //
 // The *rows* of a kv head are its queries and the heads that read it, heads innermost, so grouped
-// heads share every load of a key. In a warp, lane l works on rows l / 4 and l / 4 + 8. It holds
-// chunks l % 4, l % 4 + 4, ... of a query or key: a sum over the head may run in any order, and
-// this one makes each fragment a plain 16-byte load.
+// heads share every load of a key. In a warp, lane l works on rows l / 4 and l / 4 + 8. It loads
+// chunks l % 4, l % 4 + 4, ... of a query, so four lanes cover one *slab* with 16-byte loads.
 #pragma once
 
 #include "block.cuh"
@@ -63,11 +62,10 @@ struct Tile {
         return K::causal && causal_end < length ? causal_end : length;
     }
 
-    template <int width>
-    INGOT_DEVICE void store(const K &k, int row, int column, const float (&values)[width]) const
+    INGOT_DEVICE typename K::Output *output(const K &k, int row) const
     {
-        const int64_t at = (int64_t(batch) * K::queries + query(row)) * K::heads + head(row);
-        store_chunk(k.output() + at * K::value_size + column, values);
+        return k.output() +
+               int64_t((batch * K::queries + query(row)) * K::heads + head(row)) * K::value_size;
     }
 };
 
@@ -191,13 +189,6 @@ struct Softmax {
             low[i / slabs] = v.x, low[i / slabs + 2] = v.y;
             high[i / slabs] = v.z, high[i / slabs + 2] = v.w;
         }
-    }
-
-    // Adds one slab's products with eight keys.
-    INGOT_DEVICE void score(float (&scores)[4], int slab, uint4 key) const
-    {
-        mma<Element>(scores, query[2 * slab], key.x, key.y);
-        mma<Element>(scores, query[2 * slab + 1], key.z, key.w);
     }
 
     // Turns scores into weights, laid out as the first operand of a product with the values, and

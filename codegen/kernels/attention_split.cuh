@@ -164,7 +164,8 @@ struct Split {
         }
     }
 
-    // The next pass's keys and values are requested as soon as their registers are free.
+    // A sum over the head may run in any order, so chunks serve as fragments just as they were
+    // loaded. The next pass's are requested as soon as their registers are free.
     INGOT_DEVICE void pass(Index first, Index end)
     {
         constexpr bool single = K::keys <= pass_keys;
@@ -175,9 +176,12 @@ struct Split {
 #pragma unroll
         for (int r = 0; r < row_tiles; r++) {
 #pragma unroll
-            for (int i = 0; i < slabs * key_tiles; i++)
-                softmax[r].score(scores[r][i % key_tiles], i / key_tiles,
-                                 keys[i % key_tiles][i / key_tiles]);
+            for (int i = 0; i < 2 * slabs * key_tiles; i++) {
+                const int step = i / key_tiles;
+                const uint4 &key = keys[i % key_tiles][step / 2];
+                mma<typename K::Element>(scores[r][i % key_tiles], softmax[r].query[step],
+                                         step % 2 ? key.z : key.x, step % 2 ? key.w : key.y);
+            }
             adjustment[r].apply(scores[r], tile, 16 * r, first,
                                 first + K::warp_keys <= tile.end(16 * r));
         }
@@ -219,7 +223,7 @@ struct Split {
         for (int i = 0; i < width; i++)
             merged.sums[i] *= factor;
         if (tile.has(row) && first_column + column < K::value_size)
-            tile.store(k, row, first_column + column, merged.sums);
+            store_chunk(tile.output(k, row) + first_column + column, merged.sums);
     }
 
     // In a cluster, row r is finished by block r % splits, to which the others send their parts.

@@ -1,83 +1,165 @@
 // Attention for many rows, where throughput is what counts. A block takes `tile_rows` rows, an
 // equal share for each warp, and passes the keys and values through shared memory `tile_keys` at a
 // time, in a ring of `stages`. It stops at the last key that any of its rows can see.
+//
+// With `warpgroups` the products are wgmma's. Their results lie in each warp as mma's do, so all
+// else is the same. One warpgroup's softmax overlaps the products of others on its processor.
 #pragma once
 
 #include "attention.cuh"
+#include "ptx_sm90.cuh"
 
 namespace attention
 {
+
+// Word j of lane t, among four neighbours, becomes word t of lane j.
+INGOT_DEVICE void transpose_words(uint32_t &w0, uint32_t &w1, uint32_t &w2, uint32_t &w3)
+{
+    const auto exchange = [](uint32_t &low, uint32_t &high, int bit) {
+        const bool upper = threadIdx.x & bit;
+        const uint32_t received = shuffle_xor(upper ? low : high, bit);
+        low = upper ? received : low;
+        high = upper ? high : received;
+    };
+    exchange(w0, w1, 1);
+    exchange(w2, w3, 1);
+    exchange(w0, w2, 2);
+    exchange(w1, w3, 2);
+}
+
+// Keys or values in shared memory: panels 128 bytes wide, whose chunks are swizzled as wgmma wants.
+template <int keys, int size>
+struct Panels {
+    static constexpr int steps = (size + 15) / 16, panel_bytes = keys * 128;
+    static constexpr int bytes = (size + 63) / 64 * panel_bytes;
+
+    uint32_t base;
+
+    INGOT_DEVICE uint32_t at(unsigned key, unsigned chunk) const
+    {
+        return base + chunk / 8 * panel_bytes + key * 128 + (chunk % 8 ^ key % 8) * 16;
+    }
+
+    // Starts to copy the keys from `first`, with zeros from `end` on and past their size.
+    template <class K, class Index, class Address>
+    INGOT_DEVICE void request(Index first, Index end, Address address) const
+    {
+        each_item<K, keys * 2 * steps, 16>([&](unsigned item) {
+            const int key = item / (2 * steps), chunk = item % (2 * steps);
+            const bool wanted = first + key < end && chunk < size / 8;
+            const void *from = wanted ? address(first + key, chunk) : nullptr;
+
+            cp_async(at(key, chunk), from, K::padded ? from != nullptr : wanted);
+        });
+    }
+};
 
 template <class K>
 struct Tiled {
     using Index = typename K::Index;
     using Element = typename K::Element;
-    static constexpr int warps = K::warps, warp_rows = K::tile_rows / warps;
-    static constexpr int row_tiles = warp_rows / 16, key_tiles = K::tile_keys / 8;
-    static constexpr int slabs = Tile<K>::slabs, columns = (K::value_size + 15) / 16 * 16;
-
-    // In chunks. Keys are read two rows of four chunks at a time, and values eight rows of one.
-    static constexpr int key_pitch = (slabs | 1) * 4, value_pitch = columns / 8 + 1;
-
-    struct Stage {
-        uint4 keys[K::tile_keys][key_pitch];
-        uint4 values[K::tile_keys][value_pitch];
-    };
-
-    // Once the keys are done, each warp turns its results around here to store whole rows.
-    struct Results {
-        float rows[16][columns + 8];
-    };
+    using Keys = Panels<K::tile_keys, K::size>;
+    using Values = Panels<K::tile_keys, K::value_size>;
+    static constexpr int warp_rows = K::tile_rows / K::warps, row_tiles = warp_rows / 16;
+    static constexpr int key_tiles = K::tile_keys / 8;
+    static constexpr int columns = (K::value_size + SLAB - 1) / SLAB * SLAB;
+    using Scores = float[row_tiles][key_tiles][4];
+    using Weights = uint32_t[row_tiles][key_tiles / 2][4];
 
     const K &k;
-    Stage *const ring = reinterpret_cast<Stage *>(shared_memory());
     const int lane = threadIdx.x % 32, warp = warp_index<K>(), first_row = warp * warp_rows;
     Tile<K> tile{blockIdx.x};
     Softmax<K, columns> softmax[row_tiles];
 
     INGOT_DEVICE explicit Tiled(const K &kernel) : k(kernel) {}
 
-    // Fills `chunks` of each row of a tile: the operand's `real` ones for keys below `end`, and
-    // zeros for the rest.
-    template <int chunks, int real, int pitch, class Address>
-    INGOT_DEVICE static void copy(uint4 (&to)[K::tile_keys][pitch], Index first, Index end,
-                                  Address address)
+    INGOT_DEVICE static Keys keys_of(unsigned step)
     {
-        each_item<K, K::tile_keys * chunks, 16>([&](unsigned item) {
-            const int row = item / chunks, chunk = item % chunks;
-            const bool wanted = first + row < end && chunk < real;
-            const void *from = wanted ? address(first + row, chunk) : nullptr;
+        return {shared_address(shared_memory()) + step % K::stages * (Keys::bytes + Values::bytes)};
+    }
 
-            cp_async(shared_address(&to[row][chunk]), from, K::padded ? from != nullptr : wanted);
-        });
+    INGOT_DEVICE static Values values_of(unsigned step)
+    {
+        return {keys_of(step).base + Keys::bytes};
     }
 
     INGOT_DEVICE void request(Index step, Index end) const
     {
-        Stage &stage = ring[unsigned(step) % K::stages];
         const Index first = step * K::tile_keys;
 
         if (first < end) {
-            copy<4 * slabs, K::k_chunks>(stage.keys, first, end, [&](Index key, int chunk) {
+            keys_of(step).template request<K>(first, end, [&](Index key, int chunk) {
                 return k.k_address(tile.batch, tile.kv_head, key, chunk);
             });
-            copy<columns / 8, K::v_chunks>(stage.values, first, end, [&](Index key, int chunk) {
+            values_of(step).template request<K>(first, end, [&](Index key, int chunk) {
                 return k.v_address(tile.batch, tile.kv_head, key, chunk);
             });
         }
         cp_async_commit();
     }
 
-    INGOT_DEVICE void add_values(const Stage &stage,
-                                 const uint32_t (&weights)[row_tiles][key_tiles / 2][4])
+    // Keys come out of shared memory in their own order, which the queries must then take too.
+    INGOT_DEVICE void order_queries()
     {
 #pragma unroll
-        for (int step = 0; step < key_tiles / 2; step++) {
+        for (int i = 0; i < row_tiles * Tile<K>::slabs * 2; i++) {
+            auto &query = softmax[i / 2 / Tile<K>::slabs].query;
+            const int step = i / 2 % Tile<K>::slabs * 2, half = i % 2;
+            transpose_words(query[step][half], query[step][half + 2], query[step + 1][half],
+                            query[step + 1][half + 2]);
+        }
+    }
+
+    INGOT_DEVICE void score(Keys keys, Scores &scores) const
+    {
+        if constexpr (K::warpgroups) {
+            auto &flat = reinterpret_cast<float(&)[K::tile_keys / 2]>(scores);
+            wgmma_fence();
 #pragma unroll
-            for (int j = 0; j < columns / 8; j += 2) {
+            for (int step = 0; step < Keys::steps; step++)
+                wgmma<Element, K::tile_keys>(flat, softmax[0].query[step],
+                                             wgmma_descriptor(keys.at(0, 2 * step)), step > 0);
+            wgmma_commit();
+            wgmma_wait<0>();
+            keep(flat);
+        } else {
+#pragma unroll
+            for (int i = 0; i < Keys::steps * key_tiles; i += 2) {
+                const int step = i / key_tiles, part = i % key_tiles;
                 uint32_t b[4];
-                ldmatrix<true>(b,
-                               shared_address(&stage.values[16 * step + lane % 16][j + lane / 16]));
+
+                ldmatrix(b, keys.at(8 * part + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+#pragma unroll
+                for (int r = 0; r < row_tiles; r++) {
+                    mma<Element>(scores[r][part], softmax[r].query[step], b[0], b[1]);
+                    mma<Element>(scores[r][part + 1], softmax[r].query[step], b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    INGOT_DEVICE void add_values(Values values, Weights &weights)
+    {
+        if constexpr (K::warpgroups) {
+            auto &flat = reinterpret_cast<float(&)[columns / 2]>(softmax[0].sums);
+            keep(flat);
+            keep(weights[0]);
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < key_tiles / 2; step++)
+                wgmma<Element, columns, true>(
+                    flat, weights[0][step],
+                    wgmma_descriptor(values.at(16 * step, 0), 1024, Values::panel_bytes));
+            wgmma_commit();
+            wgmma_wait<0>();
+            keep(flat);
+        } else {
+#pragma unroll
+            for (int i = 0; i < key_tiles / 2 * Values::steps; i++) {
+                const int step = i / Values::steps, j = i % Values::steps * 2;
+                uint32_t b[4];
+
+                ldmatrix<true>(b, values.at(16 * step + lane % 16, j + lane / 16));
 #pragma unroll
                 for (int r = 0; r < row_tiles; r++) {
                     mma<Element>(softmax[r].sums[j], weights[r][step], b[0], b[1]);
@@ -87,62 +169,72 @@ struct Tiled {
         }
     }
 
-    INGOT_DEVICE void pass(const Stage &stage, Index first)
+    INGOT_DEVICE void pass(Index step)
     {
+        const Index first = step * K::tile_keys;
         Adjustment<K, K::tile_keys> adjustment[row_tiles];
-        float scores[row_tiles][key_tiles][4] = {};
-        uint32_t weights[row_tiles][key_tiles / 2][4];
+        Scores scores = {};
+        Weights weights;
 
 #pragma unroll
         for (int r = 0; r < row_tiles; r++)
             adjustment[r].load(k, tile, first_row + 16 * r, first);
-#pragma unroll
-        for (int i = 0; i < slabs * key_tiles; i++) {
-            const int slab = i / key_tiles, part = i % key_tiles;
-            const uint4 key = stage.keys[8 * part + lane / 4][4 * slab + lane % 4];
-#pragma unroll
-            for (int r = 0; r < row_tiles; r++)
-                softmax[r].score(scores[r][part], slab, key);
-        }
+        score(keys_of(step), scores);
 #pragma unroll
         for (int r = 0; r < row_tiles; r++) {
             const int row = first_row + 16 * r;
             adjustment[r].apply(scores[r], tile, row, first, first + K::tile_keys <= tile.end(row));
             softmax[r].weigh(scores[r], weights[r], K::keys <= K::tile_keys);
         }
-        add_values(stage, weights);
+        add_values(values_of(step), weights);
     }
 
-    INGOT_DEVICE void store(int r) const
+    // Stores one slab of a row, of which this lane has two columns in every eight. Results of 16
+    // bits change lanes first, so that each store fills whole sectors.
+    INGOT_DEVICE void store_slab(int row, int first_column, const float (&pairs)[4][2]) const
     {
-        Results &results = reinterpret_cast<Results *>(ring)[warp];
-        const auto &s = softmax[r];
+        using Output = typename K::Output;
+        Output *const to = tile.output(k, row) + first_column;
 
+        if constexpr (sizeof(Output) == 2) {
+            uint32_t w[4];
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float factor = normalizer(s.row_total(half));
+            for (int j = 0; j < 4; j++)
+                w[j] = pack2<Output>(pairs[j][0], pairs[j][1]);
+            transpose_words(w[0], w[1], w[2], w[3]);
+            if (tile.has(row) && first_column + lane % 4 * 8 < K::value_size)
+                reinterpret_cast<uint4 *>(to)[lane % 4] = {w[0], w[1], w[2], w[3]};
+        } else {
 #pragma unroll
-            for (int j = 0; j < columns / 8; j++)
-                *reinterpret_cast<float2 *>(
-                    &results.rows[lane / 4 + 8 * half][8 * j + lane % 4 * 2]) = {
-                    s.sums[j][2 * half] * factor, s.sums[j][2 * half + 1] * factor};
+            for (int j = 0; j < 4; j++)
+                if (tile.has(row) && first_column + 8 * j < K::value_size)
+                    store_chunk(to + 8 * j + lane % 4 * 2, pairs[j]);
         }
-        __syncwarp();
-#pragma unroll
-        for (int base = 0; base < 16 * K::value_size / 4; base += 32) {
-            const int row = (base + lane) / (K::value_size / 4);
-            const int column = (base + lane) % (K::value_size / 4) * 4;
-            const float4 v = *reinterpret_cast<const float4 *>(&results.rows[row][column]);
-            const float values[4] = {v.x, v.y, v.z, v.w};
+    }
 
-            if (tile.has(first_row + 16 * r + row))
-                tile.store(k, first_row + 16 * r + row, column, values);
+    INGOT_DEVICE void store() const
+    {
+#pragma unroll
+        for (int i = 0; i < 2 * row_tiles; i++) {
+            const float factor = normalizer(softmax[i / 2].row_total(i % 2));
+#pragma unroll
+            for (int slab = 0; slab < columns / SLAB; slab++) {
+                float pairs[4][2];
+#pragma unroll
+                for (int j = 0; j < 8; j++)
+                    pairs[j / 2][j % 2] =
+                        softmax[i / 2].sums[4 * slab + j / 2][i % 2 * 2 + j % 2] * factor;
+                store_slab(first_row + 8 * i + lane / 4, slab * SLAB, pairs);
+            }
         }
-        __syncwarp();
     }
 
     INGOT_DEVICE void run()
     {
+        // The warps that multiply together must agree on when to stop.
+        constexpr int team_rows = K::warpgroups ? 64 : warp_rows;
+        const int team = first_row / team_rows * team_rows;
+
         grid_trigger();
         grid_wait();
         tile.load_bounds(k);
@@ -151,22 +243,22 @@ struct Tiled {
             softmax[r].load_queries(k, tile, first_row + 16 * r);
 
         const Index end = tile.end(K::tile_rows - 1);
-        const Index own_end = tile.has(first_row) ? tile.end(first_row + warp_rows - 1) : 0;
+        const Index own_end = tile.has(team) ? tile.end(team + team_rows - 1) : 0;
 #pragma unroll
         for (int step = 0; step < K::stages - 1; step++)
             request(step, end);
+        order_queries();
 #pragma unroll 1
         for (Index step = 0; step * K::tile_keys < end; step++) {
             cp_async_wait<K::stages - 2>();
+            if constexpr (K::warpgroups)
+                proxy_fence();
             __syncthreads();
             request(step + K::stages - 1, end);
             if (step * K::tile_keys < own_end)
-                pass(ring[unsigned(step) % K::stages], step * K::tile_keys);
+                pass(step);
         }
-        __syncthreads();
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            store(r);
+        store();
     }
 };
 

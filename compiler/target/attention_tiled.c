@@ -10,23 +10,23 @@ enum { MAX_REGISTERS = 240 };
 
 typedef struct {
     int tile_rows, warps, tile_keys, stages;
+    bool warpgroups;
 } Choice;
 
 static int64_t registers(const Attention *at, Choice c)
 {
-    const int64_t per_tile = attention_slabs(at) * 8 + round_up(at->value_size, 16) / 2 +
-                             c.tile_keys / 2 + attention_adjustment_registers(at, c.tile_keys);
+    const int64_t per_tile = attention_slabs(at) * 8 +
+                             round_up(at->value_size, ATTENTION_SLAB) / 2 + c.tile_keys / 2 +
+                             attention_adjustment_registers(at, c.tile_keys);
 
     return 44 + c.tile_rows / c.warps / 16 * per_tile;
 }
 
 static int shared_bytes(const Attention *at, Choice c)
 {
-    const int64_t columns = round_up(at->value_size, 16);
-    const int64_t stage = c.tile_keys * ((attention_slabs(at) | 1) * 64 + 2 * columns + 16);
-    const int64_t ring = min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage;
+    const int64_t stage = 2 * c.tile_keys * (round_up(at->size, 64) + round_up(at->value_size, 64));
 
-    return (int)max64(ring, c.warps * 16 * (columns + 8) * 4);
+    return (int)(min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage);
 }
 
 static int resident_blocks(const Machine *m, const Attention *at, Choice c)
@@ -46,7 +46,9 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
      * shared memory half as often, and a processor needs a dozen warps to hide their latency. */
     const double flops = 2.0 * c.tile_rows * c.tile_keys * (sizes + 64);
     const double rate = m->flops_per_us / m->processors *
-                        (c.tile_rows > 16 * c.warps ? 0.5 : 0.42) *
+                        (c.warpgroups                 ? 0.7
+                         : c.tile_rows > 16 * c.warps ? 0.5
+                                                      : 0.42) *
                         fmin(1, 0.4 + resident * c.tile_rows / 320);
     const double step = flops / rate + c.tile_keys * sizes * 2 / (c.stages > 2 ? 400e3 : 300e3);
 
@@ -60,6 +62,7 @@ static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, Solutio
 
     solution_set(a, s, "tile_keys", c.tile_keys);
     solution_set(a, s, "stages", c.stages);
+    solution_set(a, s, "warpgroups", c.warpgroups);
     s->grid[0] = attention_tiles(at, c.tile_rows);
     s->shared_bytes = shared_bytes(at, c);
     s->blocks_per_processor = resident_blocks(m, at, c);
@@ -68,10 +71,13 @@ static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, Solutio
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    static const Choice general = {64, 4, 32, 2}; /* fits the largest heads on any machine */
-    static const Choice choices[] = {{64, 4, 64, 2},  {64, 4, 64, 3},  {128, 4, 64, 2},
-                                     {128, 4, 64, 3}, {128, 8, 64, 2}, {128, 8, 64, 3},
-                                     {128, 4, 32, 3}, {32, 2, 64, 3}};
+    static const Choice general = {64, 4, 32, 2, false}; /* fits the largest heads on any machine */
+    static const Choice choices[] = {
+        {64, 4, 64, 2, false},  {64, 4, 64, 3, false},  {128, 4, 64, 3, false},
+        {128, 8, 64, 2, false}, {128, 8, 64, 3, false}, {32, 2, 64, 3, false},
+        {64, 4, 64, 2, true},   {64, 4, 64, 3, true},   {64, 4, 128, 2, true},
+        {128, 8, 64, 2, true},  {128, 8, 64, 3, true},  {128, 8, 128, 2, true},
+    };
     const Attention *at = &k->attention;
 
     if (!cuda_takes_attention(m, at))
@@ -81,7 +87,8 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         const Choice c = choices[i];
 
         if (attention_rows(at) > c.tile_rows / 2 && registers(at, c) <= MAX_REGISTERS &&
-            shared_bytes(at, c) <= m->shared_bytes)
+            shared_bytes(at, c) <= m->shared_bytes &&
+            (!c.warpgroups || (m->wgmma && at->value_size % 64 == 0)))
             offer(a, m, k, c, list);
     }
 }
