@@ -112,6 +112,10 @@ def test_other_spellings_read_the_same(compiler, text):
     assert pack(compiler, text).stdout == pack(compiler, PLAIN).stdout
 
 
+def test_a_row_of_totals_is_pointed_out(compiler):
+    assert "csv:5:1: warning: this looks like" in pack(compiler, PLAIN + "Total,3,9,4096\n").stderr
+
+
 def test_ids_and_other_columns_survive(compiler):
     result = pack(compiler, 'id;note;lower;upper;size\n"a,""b""\nc";größe;0;1;4\n')
     assert list(csv.reader(io.StringIO(result.stdout))) == [

@@ -5,6 +5,7 @@
 #include "formats/csv.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 enum { ID, LOWER, UPPER, SIZE, COLUMN_COUNT };
@@ -55,6 +56,8 @@ static void read_blocks(Arena *a, Sheet *s)
             fail_at(&loc, "id '%s' is already on line %d", id->text, ((CsvField *)*slot)->line);
         if (s->blocks[i].size > PACK_MAX_BYTES - total)
             fail_at(&loc, "the sizes so far add up to more than 2^61 bytes");
+        if (i > 1 && s->blocks[i].size == total && strcasestr(id->text, "total"))
+            warn_at(&loc, "this looks like a row of totals, but it is placed as a buffer");
         *slot = id;
         total += s->blocks[i].size;
     }
