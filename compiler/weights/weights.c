@@ -1,0 +1,114 @@
+/* Writing the weights file. Buffers are taken in batches, so that small ones keep every core busy,
+ * and blocks in waves, after each of which the checkpoint's pages are given back. */
+#include "weights/weights.h"
+
+#include "base/checked.h"
+#include "base/file.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "runtime/weights_format.h"
+#include "weights/pull.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { WAVE_BLOCKS = 256 };
+
+typedef struct {
+    const Buffer *buffer;
+    int64_t first, count;
+} Block;
+
+typedef struct {
+    Draft *file;
+    Progress *progress;
+    _Atomic uint64_t checksum;
+    const Recipes *recipes;
+    const Block *wave;
+} Output;
+
+typedef struct {
+    NodeList recipes;
+    List(Block) blocks;
+} Batch;
+
+static void write_blocks(void *context, int64_t first, int64_t end)
+{
+    Output *o = context;
+
+    for (const Block *b = o->wave + first; b < o->wave + end; b++) {
+        const DType type = b->buffer->dtype;
+        const int64_t offset = b->buffer->offset + b->first * dtype_bytes(type);
+        const int64_t bytes = b->count * dtype_bytes(type);
+        void *elements = pull_buffer(b->count, type);
+
+        recipe_read(o->recipes, b->buffer->recipe, b->first, b->count, type, elements);
+        o->checksum += ingot_checksum(elements, (size_t)bytes, (uint64_t)offset);
+        draft_write_at(o->file, INGOT_WEIGHTS_START + offset, elements, (size_t)bytes);
+        progress_advance(o->progress, bytes);
+        free(elements);
+    }
+}
+
+static void write_batch(Output *o, const WeightSource *source, const Batch *batch)
+{
+    Recipes *recipes = recipes_open(source, batch->recipes.items, batch->recipes.count);
+
+    o->recipes = recipes;
+    for (int first = 0; first < batch->blocks.count; first += WAVE_BLOCKS) {
+        o->wave = batch->blocks.items + first;
+        parallel_for(min64(batch->blocks.count - first, WAVE_BLOCKS), 1, write_blocks, o);
+        recipes_release_pages(recipes);
+    }
+    recipes_close(recipes);
+}
+
+static void add_buffer(Arena *a, Batch *batch, const Buffer *buffer)
+{
+    const int64_t count = node_count(buffer->recipe);
+    /* A packed word stands for several elements. */
+    const int64_t step = buffer->dtype == DT_U32 ? RECIPE_BLOCK / 8 : RECIPE_BLOCK;
+
+    list_push(a, &batch->recipes, buffer->recipe);
+    for (int64_t first = 0; first < count; first += step)
+        list_push(a, &batch->blocks, (Block){buffer, first, min64(step, count - first)});
+}
+
+/* Scales and zeros stay in the batch of their codes, which needs them too. */
+static bool starts_batch(const Batch *batch, const Buffer *buffer)
+{
+    const Node *n = buffer->recipe;
+
+    while (n->input_count && n->op != OP_SCALES && n->op != OP_ZEROS)
+        n = n->inputs[0];
+    return batch->blocks.count >= WAVE_BLOCKS && !n->input_count;
+}
+
+void weights_write(const Plan *plan, const WeightSource *source, const char *path)
+{
+    const BufferList *buffers = &plan->program->weights;
+    Arena *a = arena_create();
+    Output o = {.file = draft_open(a, path),
+                .progress = progress_start("preparing weights", plan->memory.weights)};
+    Batch batch = {0};
+
+    draft_resize(o.file, INGOT_WEIGHTS_START + plan->memory.weights);
+    for (int i = 0; i < buffers->count; i++) {
+        if (starts_batch(&batch, buffers->items[i])) {
+            write_batch(&o, source, &batch);
+            batch.recipes.count = batch.blocks.count = 0;
+        }
+        add_buffer(a, &batch, buffers->items[i]);
+    }
+    write_batch(&o, source, &batch);
+
+    ingot_weights_header header = {.version = INGOT_WEIGHTS_VERSION,
+                                   .fingerprint = plan->fingerprint,
+                                   .bytes = (uint64_t)plan->memory.weights,
+                                   .checksum = o.checksum};
+    memcpy(header.magic, INGOT_WEIGHTS_MAGIC, sizeof header.magic);
+    draft_write_at(o.file, 0, &header, sizeof header);
+    draft_commit(o.file);
+    progress_finish(o.progress);
+    arena_free(a);
+}
