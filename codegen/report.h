@@ -8,6 +8,9 @@ void report_table(Writer *w, const Plan *plan);
 void report_json(Writer *w, const Plan *plan); /* `plan --json`, and NAME.plan.json */
 void report_dot(Writer *w, const Plan *plan);  /* for Graphviz */
 
+/* Every solution that `--tuning` could name for each kernel on each machine, as JSON. */
+void report_candidates(Writer *w, const Plan *plan);
+
 /* What a page shows beside the plan. */
 typedef struct {
     const char *title;

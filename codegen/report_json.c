@@ -161,3 +161,35 @@ void report_json(Writer *w, const Plan *plan)
     close_array(w, "");
     emit_close(w, "");
 }
+
+static void print_candidates(Writer *w, const Plan *plan, const Kernel *k, const Machine *m)
+{
+    const SolutionList list = target_solutions(w->arena, m, k);
+
+    emit(w, "{\"name\": \"%s\", \"problem\": %s", k->name,
+         report_quoted(w->arena, kernel_summary(w->arena, k)));
+    emit(w, ", \"key\": \"%016" PRIx64 "\", \"machine\": \"%s\", ", plan->keys[k->id], m->name);
+    open_array(w, "candidates");
+    for (int i = 0; i < list.count; i++) {
+        next_line(w, i);
+        emit(w, "{\"solution\": \"%s\", \"estimated_us\": %.2f, \"workspace_bytes\": %" PRId64 "}",
+             solution_text(w->arena, list.items[i]), list.items[i]->cost_us,
+             list.items[i]->workspace_bytes);
+    }
+    w->depth--;
+    emit(w, "]}");
+}
+
+void report_candidates(Writer *w, const Plan *plan)
+{
+    const Target *t = &plan->program->target;
+
+    emit(w, "{\"format\": %d, ", FORMAT);
+    open_array(w, "kernels");
+    for (int i = 0; i < plan->kernels.count; i++)
+        for (int j = 0; j < t->machine_count; j++) {
+            next_line(w, i + j);
+            print_candidates(w, plan, plan->kernels.items[i], t->machines[j]);
+        }
+    close_array(w, "}");
+}

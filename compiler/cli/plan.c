@@ -96,10 +96,11 @@ static int run(Arena *a, const Args *args)
 {
     const char *page = args_text(args, "--html"), *profile = args_text(args, "--profile");
     const bool json = args_has(args, "--json"), dot = args_has(args, "--dot");
+    const bool candidates = args_has(args, "--candidates");
     Writer w = {.arena = a};
 
-    if (json && dot)
-        usage_error(args, "--json and --dot both write to standard output; give one");
+    if (json + dot + candidates > 1)
+        usage_error(args, "--json, --dot and --candidates all write to standard output; give one");
     if (profile && !page)
         usage_error(args, "--profile adds times to the page, so it needs --html");
 
@@ -113,6 +114,8 @@ static int run(Arena *a, const Args *args)
         report_json(&w, c->plan);
     else if (dot)
         report_dot(&w, c->plan);
+    else if (candidates)
+        report_candidates(&w, c->plan);
     else if (!page)
         report_table(&w, c->plan);
     fputs(writer_text(&w), stdout);
@@ -122,6 +125,7 @@ static int run(Arena *a, const Args *args)
 static const Flag flags[] = {
     {"--json", NULL, "print the plan as JSON"},
     {"--dot", NULL, "print the commands as a graph for Graphviz"},
+    {"--candidates", NULL, "print as JSON every solution that a tuning file can name"},
     {"--html", "FILE", "write one self-contained page"},
     {"--profile", "TRACE", "show on the page the times that the executable's --profile measured"},
     {0},

@@ -78,7 +78,7 @@ static Buffer *workspace_for(Arena *a, const Target *target, const Kernel *k)
     return arena_copy(a, &workspace, sizeof workspace);
 }
 
-const uint64_t *plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
+void plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
 {
     Chooser chooser = {.arena = a, .plan = plan, .options = options};
     Program *p = plan->program;
@@ -93,5 +93,5 @@ const uint64_t *plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
             c->workspace = workspace_for(a, &p->target, c->kernel);
         }
     }
-    return chooser.hashes.items;
+    plan->keys = chooser.hashes.items;
 }

@@ -64,9 +64,9 @@ static const uint64_t *hash_recipes(Arena *a, const Program *p)
     return hashes;
 }
 
-static uint64_t hash_command(const Command *c, const uint64_t *kernel_hashes)
+static uint64_t hash_command(const Plan *plan, const Command *c)
 {
-    uint64_t hash = kernel_hashes[c->kernel->id];
+    uint64_t hash = plan->keys[c->kernel->id];
 
     for (int i = 0; i < c->kernel->args.count; i++)
         if (c->bindings[i].buffer->kind == BUFFER_WEIGHT)
@@ -74,7 +74,7 @@ static uint64_t hash_command(const Command *c, const uint64_t *kernel_hashes)
     return hash;
 }
 
-uint64_t plan_fingerprint(const Plan *plan, const uint64_t *kernel_hashes)
+uint64_t plan_fingerprint(const Plan *plan)
 {
     const Program *p = plan->program;
     Arena *scratch = arena_create();
@@ -91,7 +91,7 @@ uint64_t plan_fingerprint(const Plan *plan, const uint64_t *kernel_hashes)
         uint64_t in_any_order = 0;
 
         for (int j = 0; j < r->commands.count; j++)
-            in_any_order += hash_command(r->commands.items[j], kernel_hashes);
+            in_any_order += hash_command(plan, r->commands.items[j]);
         hash = mix(hash, in_any_order);
     }
     arena_free(scratch);

@@ -205,16 +205,14 @@ Plan *plan_create(Arena *a, Program *program, const PlanOptions *options)
     plan->program = program;
     plan->fence_bytes = options->guard ? FENCE_BYTES : 0;
     plan->schedules = arena_array(a, Schedule, program->routines.count);
-
-    const uint64_t *kernel_hashes = plan_choose(a, plan, options);
-
+    plan_choose(a, plan, options);
     lay_out_all(a, plan);
     plan->lifetimes = arena_array(a, Lifetime, plan->buffers.count);
     for (int i = 0; i < program->routines.count; i++)
         schedule(a, plan, &program->routines.items[i], &plan->schedules[i],
                  options->serial || options->guard);
     account(plan);
-    plan->fingerprint = plan_fingerprint(plan, kernel_hashes);
+    plan->fingerprint = plan_fingerprint(plan);
 
     const char *flaw = plan_verify(a, plan);
 

@@ -65,8 +65,9 @@ typedef List(Kernel *) KernelList;
 
 typedef struct {
     Program *program;
-    KernelList kernels;  /* the distinct ones; Kernel.id is the index */
-    BufferList buffers;  /* all of them; Buffer.id is the index */
+    KernelList kernels; /* the distinct ones; Kernel.id is the index */
+    uint64_t *keys;     /* the hash of each one's signature, which a SolutionChooser gets as text */
+    BufferList buffers; /* all of them; Buffer.id is the index */
     Lifetime *lifetimes; /* by Buffer.id; meaningful in the arena */
     Schedule *schedules; /* one for each routine */
     Memory memory;

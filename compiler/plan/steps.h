@@ -6,11 +6,10 @@
 
 typedef List(int) IdList;
 
-/* Interns the kernels, picks their solutions and gives commands their workspaces. Returns the
- * hash of each kernel's signature, by id. */
-const uint64_t *plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
+/* Interns the kernels, picks their solutions and gives commands their workspaces. */
+void plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
 
-uint64_t plan_fingerprint(const Plan *plan, const uint64_t *kernel_hashes);
+uint64_t plan_fingerprint(const Plan *plan);
 
 /* What a routine's commands touch and wait for. Commands are known by their index in the routine,
  * and buffers by their id. */
