@@ -213,6 +213,18 @@ ViewMap node_view_map(const Node *view)
     return map;
 }
 
+const Weight *node_first_weight(const Node *n)
+{
+    while (n->from_weight && n->op != OP_WEIGHT) {
+        Node *const *x = n->inputs;
+
+        while (!*x || !(*x)->from_weight)
+            x++;
+        n = *x;
+    }
+    return n->from_weight ? n->attrs.weight : NULL;
+}
+
 const char *node_operator(Arena *a, const Node *n)
 {
     const char *name = ops[n->op].name;

@@ -263,6 +263,9 @@ typedef struct {
 
 ViewMap node_view_map(const Node *view);
 
+/* The first weight that `n` depends on, or NULL. */
+const Weight *node_first_weight(const Node *n);
+
 /* "add", "reduce max", "attention". */
 const char *node_operator(Arena *a, const Node *n);
 

@@ -45,18 +45,6 @@ static bool has_non_finite(DType half, const char *elements, int64_t count)
     return (carries | ((word & exponent) + one)) & each * 0x8000;
 }
 
-static const Weight *weight_behind(const Node *n)
-{
-    while (n->op != OP_WEIGHT) {
-        Node *const *x = n->inputs;
-
-        while (!*x || !(*x)->from_weight)
-            x++;
-        n = *x;
-    }
-    return n->attrs.weight;
-}
-
 static void settle_overflows(const Pull *p, DType from, const void *elements)
 {
     const uint16_t lowest_finite = p->type == DT_F16 ? 0xfbff : 0xff7f;
@@ -69,7 +57,7 @@ static void settle_overflows(const Pull *p, DType from, const void *elements)
         if (value <= MASK_LEVEL) {
             memcpy(pull_place(p, p->first + i), &lowest_finite, sizeof lowest_finite);
         } else if (p->node->from_weight) {
-            const Weight *w = weight_behind(p->node);
+            const Weight *w = node_first_weight(p->node);
 
             fail_at(w->loc, "weight '%s' %s %g, which is too large for %s; use --dtype %s", w->path,
                     p->node->op == OP_WEIGHT ? "holds" : "leads to", value, dtype_name(p->type),

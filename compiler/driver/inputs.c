@@ -1,0 +1,184 @@
+#include "driver/inputs.h"
+
+#include "base/checked.h"
+#include "base/convert.h"
+#include "formats/checkpoint.h"
+#include "weights/random.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { PLAIN_LIMIT = 100, MODEST_LIMIT = 5 };
+
+/* What the graph does with an integer. */
+typedef struct {
+    int64_t limit; /* as an index or a length it must stay below this; 0 if it is neither */
+    bool is_length, is_mask;
+} Use;
+
+static void merge_use(Use *use, Use other)
+{
+    if (other.limit && (!use->limit || other.limit < use->limit))
+        use->limit = other.limit;
+    use->is_length |= other.is_length;
+    use->is_mask |= other.is_mask;
+}
+
+static Use compared_with(const Node *other, Fn fn)
+{
+    while (ops[other->op].is_view || node_is_map(other, FN_CAST))
+        other = other->inputs[0];
+    if (other->op == OP_IOTA)
+        return (Use){.limit = other->shape.dims[other->attrs.axis] + (fn == FN_LT || fn == FN_LE),
+                     .is_length = fn == FN_LT || fn == FN_LE};
+    return (Use){.is_mask = other->op == OP_FILL && (fn == FN_EQ || fn == FN_NE)};
+}
+
+/* The use that `n`, whose own is `passed`, makes of an operand. */
+static Use use_of_operand(const Node *n, int operand, Use passed)
+{
+    const int first_index = n->op == OP_SCATTER ? SCATTER_INDICES : 1;
+
+    switch (n->op) {
+    case OP_GATHER:
+    case OP_SCATTER:
+        if (operand >= first_index)
+            return (Use){.limit = n->inputs[0]->shape.dims[operand - first_index]};
+        return passed;
+    case OP_ROUTED:
+        return (Use){.limit = operand == 2 ? n->inputs[1]->shape.dims[0] : 0};
+    case OP_ATTENTION:
+        return (Use){.limit = n->inputs[ATTENTION_K]->shape.dims[1] + 1, .is_length = true};
+    case OP_MAP:
+        if (fns[n->attrs.fn].compares)
+            return compared_with(n->inputs[1 - operand], n->attrs.fn);
+        if (n->attrs.fn == FN_CAST && !dtype_is_integer(n->dtype))
+            return (Use){.is_mask = true};
+        return passed;
+    default:
+        return passed;
+    }
+}
+
+/* By input. Uses flow backward from where integers are consumed. */
+static Use *find_uses(Arena *a, const Graph *g, int entry)
+{
+    Use *by_node = arena_array(a, Use, g->node_total);
+    Use *by_input = arena_array(a, Use, g->entries.items[entry].inputs.count);
+
+    for (int i = g->nodes.count - 1; i >= 0; i--) {
+        const Node *n = g->nodes.items[i];
+
+        if (n->entry != entry)
+            continue;
+        if (n->op == OP_INPUT)
+            by_input[n->attrs.port.index] = by_node[n->id];
+        for (int j = 0; j < n->input_count; j++)
+            if (n->inputs[j] && dtype_is_integer(n->inputs[j]->dtype))
+                merge_use(&by_node[n->inputs[j]->id], use_of_operand(n, j, by_node[n->id]));
+    }
+    return by_input;
+}
+
+/* An element, from a number in [0, 1). */
+static double draw_element(DType t, Use use, int attempt, double uniform)
+{
+    if (dtype_is_float(t))
+        return attempt ? uniform : 4 * uniform - 2;
+    if (attempt >= 2)
+        return attempt == 2;
+    if (t == DT_BOOL || (use.is_mask && !use.limit))
+        return uniform < 0.75;
+
+    const int64_t wanted = use.limit ? use.limit : attempt ? MODEST_LIMIT : PLAIN_LIMIT;
+    const double limit = fmin((double)wanted, scalar_cast(t, DT_F64, dtype_highest(t)).f);
+    const double least = (attempt || use.is_length) && limit > 1;
+    return floor(least + uniform * (limit - least));
+}
+
+Tensor *inputs_random(Arena *a, const Graph *g, int entry, uint64_t seed, int attempt)
+{
+    const PortList *ports = &g->entries.items[entry].inputs;
+    Tensor *inputs = arena_array(a, Tensor, ports->count);
+    Arena *scratch = arena_create();
+    const Use *uses = find_uses(scratch, g, entry);
+
+    for (int i = 0; i < ports->count; i++) {
+        const Port *port = &ports->items[i];
+        const int64_t count = shape_count(port->shape);
+        const char *stream = arena_format(scratch, "input %d %s", entry, port->name);
+        float *uniform = arena_array(scratch, float, count);
+
+        inputs[i] = (Tensor){port->dtype, port->shape,
+                             arena_alloc(a, (size_t)count, (size_t)dtype_bytes(port->dtype))};
+        random_uniform(random_stream(seed, stream), 0, count, 0, 1, uniform);
+        for (int64_t j = 0; j < count; j++)
+            scalar_store(
+                port->dtype, inputs[i].data, j,
+                scalar_of(port->dtype, draw_element(port->dtype, uses[i], attempt, uniform[j])));
+    }
+    arena_free(scratch);
+    return inputs;
+}
+
+/* The stored tensor in the port's type, if that loses nothing. */
+static Tensor fit_to_port(Arena *a, const StoredTensor *stored, const Port *port)
+{
+    const Tensor *given = &stored->tensor;
+    const int64_t count = shape_count(port->shape);
+
+    if (given->dtype == DT_NONE || !shape_equal(given->shape, port->shape))
+        fail("input '%s' must be %s, but %s holds %s%s", port->name,
+             type_text(a, port->dtype, port->shape), stored->file, stored->stored_type,
+             shape_text(a, given->shape));
+
+    const Tensor fitted = {port->dtype, port->shape,
+                           arena_alloc(a, (size_t)count, (size_t)dtype_bytes(port->dtype))};
+    convert_elements(given->dtype, given->data, fitted.dtype, fitted.data, count);
+    for (int64_t i = 0; given->dtype != fitted.dtype && i < count; i++) {
+        const Scalar old = scalar_load(given->dtype, given->data, i);
+        const Scalar new = scalar_load(fitted.dtype, fitted.data, i);
+        const double number = scalar_cast(given->dtype, DT_F64, old).f;
+        const bool same = number == scalar_cast(fitted.dtype, DT_F64, new).f &&
+                          scalar_cast(fitted.dtype, given->dtype, new).i == old.i;
+
+        if (!same && !(isnan(number) && dtype_is_float(fitted.dtype)))
+            fail("input '%s' must be %s, but %s holds %s, and %g does not convert exactly",
+                 port->name, dtype_name(port->dtype), stored->file, dtype_name(given->dtype),
+                 number);
+    }
+    return fitted;
+}
+
+Tensor *inputs_read(Arena *a, const Entry *entry, TextList files)
+{
+    Tensor *inputs = arena_array(a, Tensor, entry->inputs.count);
+
+    for (int i = 0; i < files.count; i++) {
+        const Checkpoint *file = checkpoint_open(a, files.items[i]);
+
+        for (int j = 0; j < entry->inputs.count; j++) {
+            const StoredTensor *stored = checkpoint_find(file, entry->inputs.items[j].name);
+
+            if (stored)
+                inputs[j] = fit_to_port(a, stored, &entry->inputs.items[j]);
+        }
+    }
+    for (int i = 0; i < entry->inputs.count; i++)
+        if (!inputs[i].data)
+            fail_at(entry->inputs.items[i].loc, "no --input file has '%s', which '%s' takes",
+                    entry->inputs.items[i].name, entry->name);
+    return inputs;
+}
+
+int inputs_find_entry(const Graph *g, const char *name)
+{
+    Nearest nearest = {.wanted = name};
+
+    for (int i = 0; i < g->entries.count; i++) {
+        if (strcmp(g->entries.items[i].name, name) == 0)
+            return i;
+        nearest_offer(&nearest, g->entries.items[i].name);
+    }
+    fail("the model has no entry '%s'%s", name, nearest_hint(g->arena, &nearest));
+}

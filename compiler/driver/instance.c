@@ -1,0 +1,76 @@
+#include "driver/instance.h"
+
+#include <dlfcn.h>
+
+static void *find_symbol(void *library, const char *path, const char *name)
+{
+    void *symbol = dlsym(library, name);
+
+    if (!symbol)
+        fail("%s was not built by this version of Ingot: it lacks %s", path, name);
+    return symbol;
+}
+
+static bool follows_plan(const ingot_program *program, const Plan *plan)
+{
+    bool same = program->version == INGOT_PROGRAM_VERSION &&
+                program->fingerprint == plan->fingerprint &&
+                program->buffer_count == plan->buffers.count &&
+                program->signature.entry_count == plan->program->routines.count;
+
+    for (int i = 0; same && i < plan->buffers.count; i++)
+        same = program->buffers[i].offset == (uint64_t)plan->buffers.items[i]->offset &&
+               program->buffers[i].bytes == (uint64_t)plan->buffers.items[i]->bytes;
+    return same;
+}
+
+Instance *instance_open(const Compilation *c, const char *folder)
+{
+    Arena *a = c->arena;
+    const char *path = path_join(a, folder, arena_format(a, "./lib%s.so", c->options.name));
+    Instance *in = arena_new(a, Instance);
+    ingot_options options = INGOT_OPTIONS;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+
+    if (!library)
+        fail("cannot load the program: %s", dlerror());
+#define X(name) *(void **)&in->name = find_symbol(library, path, "ingot_" #name);
+    INSTANCE_FUNCTIONS(X)
+#undef X
+    in->program =
+        *(const ingot_program *const *)find_symbol(library, path, "ingot_default_program");
+    if (!follows_plan(in->program, c->plan))
+        fail("the program in %s was built from another model, or with other flags", folder);
+
+    options.weights = path_join(a, folder, arena_format(a, "%s.weights", c->options.name));
+    instance_expect(in, in->create(in->program, &options, &in->model));
+    return in;
+}
+
+void instance_close(Instance *in)
+{
+    in->destroy(in->model);
+    in->model = NULL;
+}
+
+void instance_expect(const Instance *in, ingot_status status)
+{
+    if (status != INGOT_OK)
+        fail("%s", in->error(in->model));
+}
+
+Tensor instance_read(Arena *a, const Instance *in, const Buffer *b)
+{
+    const ingot_buffer *place = &in->program->buffers[b->id];
+    const Tensor t = {b->dtype, b->shape, arena_alloc(a, place->bytes, 1)};
+
+    instance_expect(in, in->read(in->model, place->region, place->offset, t.data, place->bytes));
+    return t;
+}
+
+void instance_write(const Instance *in, const Buffer *b, const void *data)
+{
+    const ingot_buffer *place = &in->program->buffers[b->id];
+
+    instance_expect(in, in->write(in->model, place->region, place->offset, data, place->bytes));
+}

@@ -1,0 +1,44 @@
+/* A built program, loaded into the compiler's own process. */
+#ifndef INGOT_DRIVER_INSTANCE_H
+#define INGOT_DRIVER_INSTANCE_H
+
+#include "driver/driver.h"
+#include "runtime/inspect.h"
+
+#define INSTANCE_FUNCTIONS(X)                                                                      \
+    X(create)                                                                                      \
+    X(destroy)                                                                                     \
+    X(error)                                                                                       \
+    X(call)                                                                                        \
+    X(reset)                                                                                       \
+    X(get_state)                                                                                   \
+    X(set_state)                                                                                   \
+    X(stats)                                                                                       \
+    X(read)                                                                                        \
+    X(write)                                                                                       \
+    X(step)                                                                                        \
+    X(time)                                                                                        \
+    X(replace_kernel)
+
+typedef struct {
+    const ingot_program *program;
+    ingot_model *model;
+
+    /* The library's ingot_NAME, as the member NAME. */
+#define X(name) __typeof__(ingot_##name) *name; /* NOLINT(bugprone-macro-parentheses) */
+    INSTANCE_FUNCTIONS(X)
+#undef X
+} Instance;
+
+/* Loads the program in `folder`, which must have been built from this plan, and creates it. */
+Instance *instance_open(const Compilation *c, const char *folder);
+void instance_close(Instance *in);
+
+/* Fails with the runtime's message unless `status` is INGOT_OK. */
+void instance_expect(const Instance *in, ingot_status status);
+
+/* Copy a whole buffer. */
+Tensor instance_read(Arena *a, const Instance *in, const Buffer *b);
+void instance_write(const Instance *in, const Buffer *b, const void *data);
+
+#endif
