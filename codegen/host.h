@@ -2,12 +2,12 @@
  *
  * A build's folder holds, beside the products:
  *
- *   NAME.h, NAME.c, Makefile    printed here
+ *   NAME.h, NAME.c              printed here, as are NAME.pc and the Makefile
  *   NAME.cu or NAME.cpu.c       the kernels, from their target's emitter
- *   ingot/runtime/              the runtime's sources
- *   ingot/kernels/              the templates that the kernels include
- *   ingot/images/               a cubin and PTX for each GPU kernel and machine; NAME.c embeds them
- *   ingot/objects/              the runtime's objects, the same for every program
+ *   NAME.parts/runtime/         the runtime's sources
+ *   NAME.parts/kernels/         the templates that the kernels include
+ *   NAME.parts/images/          a cubin and PTX for each GPU kernel and machine; NAME.c embeds them
+ *   NAME.parts/objects/         the runtime's objects, the same for every program
  *
  * `make NVCC=` builds the libraries and the executable from these, leaving the images as they are.
  */
@@ -27,7 +27,10 @@ typedef List(HostFile) HostFileList;
 /* Every source above but the kernels' own file. `name` is an identifier. */
 HostFileList host_files(Arena *a, const Plan *plan, const char *name);
 
-/* The paths of the runtime's objects, which a build may take from a cache instead of making. */
+/* "NAME.parts". The next two give paths within it. */
+const char *host_parts(Arena *a, const char *name);
+
+/* The runtime's objects, which `make runtime-objects` makes and a build may take from a cache. */
 HostFileList host_runtime_objects(Arena *a, TargetKind target); /* `text` is the source's */
 
 /* Where NAME.c expects a kernel's "cubin" or "ptx". */

@@ -1,5 +1,5 @@
-/* The CPU backend. Calls run at once, on the instance's pool. Weights are mapped from their file, so
- * processes share them and start without a copy. */
+/* The CPU backend. Calls run at once, on the instance's pool. Weights are mapped from their file,
+ * so processes share them and start without a copy. */
 #include "clock.h"
 #include "model.h"
 #include "pool.h"
@@ -21,8 +21,10 @@ static ingot_status cpu_open(Shared *shared)
     const char *missing = machine->missing();
 
     if (missing)
-        return FAIL(INGOT_NO_DEVICE, "%s was built for %s, and this processor lacks %s; build it "
-                    "again with another --arch", shared->program->signature.name, machine->name, missing);
+        return FAIL(INGOT_NO_DEVICE,
+                    "%s was built for %s, and this processor lacks %s; build it "
+                    "again with another --arch",
+                    shared->program->signature.name, machine->name, missing);
     return INGOT_OK;
 }
 
@@ -60,7 +62,8 @@ static ingot_status allocate(const ingot_model *m, ingot_region region, char **a
 /* No more than the widest kernel can use. */
 static int thread_count(const Shared *shared)
 {
-    const int wanted = shared->options.threads ? shared->options.threads : ingot_usable_processors();
+    const int wanted =
+        shared->options.threads ? shared->options.threads : ingot_usable_processors();
     int64_t widest = 1;
 
     for (int k = 0; k < shared->program->kernel_count; k++)

@@ -20,7 +20,8 @@ static const char *result_text(CUresult result)
 {
     const char *text = NULL;
 
-    return ingot_cuda.GetErrorString(result, &text) == CUDA_SUCCESS && text ? text : "unknown error";
+    return ingot_cuda.GetErrorString(result, &text) == CUDA_SUCCESS && text ? text
+                                                                            : "unknown error";
 }
 
 ingot_status ingot_cuda_status(CUresult result, const char *function)
@@ -37,22 +38,28 @@ static ingot_status load(void)
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
 
     if (!library)
-        return FAIL(INGOT_NO_DEVICE, "no GPU: the NVIDIA driver cannot be loaded (%s); build with "
-                    "--target cpu to run without one", dlerror());
+        return FAIL(INGOT_NO_DEVICE,
+                    "no GPU: the NVIDIA driver cannot be loaded (%s); build with "
+                    "--target cpu to run without one",
+                    dlerror());
     for (size_t i = 0; i < sizeof symbols / sizeof *symbols; i++) {
         void *function = dlsym(library, symbols[i].name);
 
         if (!function)
-            return FAIL(INGOT_NO_DEVICE, "the NVIDIA driver lacks %s; it must support CUDA 12.3 or "
-                        "later", symbols[i].name);
+            return FAIL(INGOT_NO_DEVICE,
+                        "the NVIDIA driver lacks %s; it must support CUDA 12.3 or "
+                        "later",
+                        symbols[i].name);
         memcpy((char *)&ingot_cuda + symbols[i].offset, &function, sizeof function);
     }
 
     const CUresult result = ingot_cuda.Init(0);
 
     if (result != CUDA_SUCCESS)
-        return FAIL(INGOT_NO_DEVICE, "no GPU: the NVIDIA driver cannot start (%s); build with "
-                    "--target cpu to run without one", result_text(result));
+        return FAIL(INGOT_NO_DEVICE,
+                    "no GPU: the NVIDIA driver cannot start (%s); build with "
+                    "--target cpu to run without one",
+                    result_text(result));
     return INGOT_OK;
 }
 

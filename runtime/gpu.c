@@ -31,8 +31,10 @@ ingot_status ingot_gpu_allocate(const Shared *shared, uint64_t bytes, char **add
     const ingot_status status = CUDA(MemAlloc_v2, &pointer, bytes);
 
     if (status == INGOT_OUT_OF_MEMORY)
-        return FAIL(status, "out of memory on GPU %d: %" PRIu64 " bytes are needed, and %" PRIu64
-                    " are available", shared->options.device, bytes, free_bytes());
+        return FAIL(status,
+                    "out of memory on GPU %d: %" PRIu64 " bytes are needed, and %" PRIu64
+                    " are available",
+                    shared->options.device, bytes, free_bytes());
     TRY(status);
     *address = (char *)(uintptr_t)pointer;
     return INGOT_OK;
@@ -53,9 +55,10 @@ static ingot_status check_room(const Shared *shared, ingot_region first)
     for (int region = first; region < INGOT_REGIONS; region++)
         needed += shared->program->region_bytes[region];
     if (available && needed > available)
-        return FAIL(INGOT_OUT_OF_MEMORY, "out of memory on GPU %d: %s needs %" PRIu64
-                    " bytes, and %" PRIu64 " are available", shared->options.device,
-                    shared->program->signature.name, needed, available);
+        return FAIL(INGOT_OUT_OF_MEMORY,
+                    "out of memory on GPU %d: %s needs %" PRIu64 " bytes, and %" PRIu64
+                    " are available",
+                    shared->options.device, shared->program->signature.name, needed, available);
     return INGOT_OK;
 }
 
@@ -96,9 +99,11 @@ static ingot_status choose_machine(Shared *shared, CUdevice device)
             (m->exact ? capability == m->capability : capability >= m->capability))
             return INGOT_OK;
     }
-    return FAIL(INGOT_NO_DEVICE, "GPU %d is an sm_%d, which cannot run code for %s; build %s again "
-                "with another --arch", shared->options.device, capability,
-                wanted ? wanted : shared->machine->name, p->signature.name);
+    return FAIL(INGOT_NO_DEVICE,
+                "GPU %d is an sm_%d, which cannot run code for %s; build %s again "
+                "with another --arch",
+                shared->options.device, capability, wanted ? wanted : shared->machine->name,
+                p->signature.name);
 }
 
 static ingot_status load_program(Shared *shared)
@@ -363,8 +368,10 @@ static void gpu_destroy(ingot_model *m)
     free(gpu);
 }
 
-/* Weights pass through one small buffer. It is pageable, so a copy returns once it has been read. */
-static ingot_status stream_weights(ingot_model *m, const WeightsFile *file, char *piece, bool upload)
+/* Weights pass through one small buffer. It is pageable, so a copy returns once it has been read.
+ */
+static ingot_status stream_weights(ingot_model *m, const WeightsFile *file, char *piece,
+                                   bool upload)
 {
     const ingot_options *options = &m->shared->options;
     const uint64_t total = file->header.bytes;

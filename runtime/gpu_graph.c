@@ -47,7 +47,8 @@ static void evict(Tenant *tenant)
 
 ingot_status ingot_graph_init(GpuGraph *g, ingot_model *m, int entry, int command_count)
 {
-    *g = (GpuGraph){.tenant.evict = evict, .model = m, .entry = entry, .command_count = command_count};
+    *g = (GpuGraph){
+        .tenant.evict = evict, .model = m, .entry = entry, .command_count = command_count};
     g->nodes = NEW_ARRAY(CUgraphNode, command_count);
     g->ports = NEW_ARRAY(char *, port_count(m->program, entry));
     g->port_users = NEW_ARRAY(int, command_count);
@@ -80,7 +81,8 @@ void ingot_graph_free(GpuGraph *g)
 
 static ingot_status add_node(GpuGraph *g, int command)
 {
-    static const CUgraphEdgeData programmatic = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+    static const CUgraphEdgeData programmatic = {.from_port =
+                                                     CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
                                                  .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
     const bool overlaps = g->model->shared->machine->capability >= FIRST_OVERLAPPING_CAPABILITY;
     const ingot_schedule *s = schedule_of(g);

@@ -1,5 +1,6 @@
 /* Runs a program built with --guard, a command at a time. Every arena byte that is not live holds
- * poison, which reads as NaN or -1, and so do the fences on both sides of whatever a command writes.
+ * poison, which reads as NaN or -1, and so do the fences on both sides of whatever a command
+ * writes.
  */
 #include "model.h"
 

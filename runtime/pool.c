@@ -14,7 +14,7 @@
 enum {
     LINE_BYTES = 128,      /* a pair of cache lines, which processors fetch together */
     SPINS_PER_YIELD = 256, /* some microseconds */
-    AWAKE_US = 1000,    /* how long an idle worker spins */
+    AWAKE_US = 1000,       /* how long an idle worker spins */
 };
 
 typedef enum { IDLE, OFFERED, TAKEN, STOPPED } ShareState;
@@ -34,8 +34,8 @@ typedef struct {
 } Worker;
 
 struct Pool {
-    int count;       /* of running workers, with the caller as workers[0] */
-    pid_t process;   /* a forked child has none of the threads */
+    int count;     /* of running workers, with the caller as workers[0] */
+    pid_t process; /* a forked child has none of the threads */
     Worker *workers;
     char *scratch;
 };

@@ -12,8 +12,8 @@ enum { INGOT_PROGRAM_VERSION = 1 };
 static inline int ingot_dtype_bytes(ingot_dtype dtype)
 {
     static const unsigned char bytes[] = {
-        [INGOT_BOOL] = 1, [INGOT_I8] = 1, [INGOT_I16] = 2, [INGOT_I32] = 4, [INGOT_I64] = 8,
-        [INGOT_U8] = 1, [INGOT_U16] = 2, [INGOT_U32] = 4, [INGOT_U64] = 8, [INGOT_F16] = 2,
+        [INGOT_BOOL] = 1, [INGOT_I8] = 1,  [INGOT_I16] = 2, [INGOT_I32] = 4, [INGOT_I64] = 8,
+        [INGOT_U8] = 1,   [INGOT_U16] = 2, [INGOT_U32] = 4, [INGOT_U64] = 8, [INGOT_F16] = 2,
         [INGOT_BF16] = 2, [INGOT_F32] = 4, [INGOT_F64] = 8};
 
     return bytes[dtype];

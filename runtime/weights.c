@@ -84,16 +84,22 @@ static ingot_status read_header(const ingot_program *p, WeightsFile *file)
         return cannot_read(file);
     TRY(read_at(file, 0, (char *)&file->header, sizeof *h));
     if (memcmp(h->magic, INGOT_WEIGHTS_MAGIC, sizeof h->magic) != 0)
-        return FAIL(INGOT_BAD_WEIGHTS, "%s is not a prepared weights file; `ingot weights` makes "
-                    "one from a checkpoint", file->path);
+        return FAIL(INGOT_BAD_WEIGHTS,
+                    "%s is not a prepared weights file; `ingot weights` makes "
+                    "one from a checkpoint",
+                    file->path);
     if (h->version != INGOT_WEIGHTS_VERSION)
-        return FAIL(INGOT_BAD_WEIGHTS, "%s has format %" PRIu64 ", and this program reads format %d",
-                    file->path, h->version, INGOT_WEIGHTS_VERSION);
+        return FAIL(INGOT_BAD_WEIGHTS,
+                    "%s has format %" PRIu64 ", and this program reads format %d", file->path,
+                    h->version, INGOT_WEIGHTS_VERSION);
     if (h->fingerprint != p->fingerprint || h->bytes != bytes)
-        return FAIL(INGOT_BAD_WEIGHTS, "%s was prepared for another plan; run `ingot weights` with "
-                    "the model and flags that built %s", file->path, p->signature.name);
+        return FAIL(INGOT_BAD_WEIGHTS,
+                    "%s was prepared for another plan; run `ingot weights` with "
+                    "the model and flags that built %s",
+                    file->path, p->signature.name);
     if ((uint64_t)info.st_size != INGOT_WEIGHTS_START + bytes)
-        return FAIL(INGOT_BAD_WEIGHTS, "%s is %s: it has %" PRIu64 " bytes, not %" PRIu64, file->path,
+        return FAIL(INGOT_BAD_WEIGHTS, "%s is %s: it has %" PRIu64 " bytes, not %" PRIu64,
+                    file->path,
                     (uint64_t)info.st_size < INGOT_WEIGHTS_START + bytes ? "truncated" : "damaged",
                     (uint64_t)info.st_size, INGOT_WEIGHTS_START + bytes);
     TRY(read_at(file, 0, start, sizeof start));

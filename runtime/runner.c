@@ -1,0 +1,396 @@
+/* The executable's flags, and what it does with them. */
+#include "runner.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <unistd.h>
+
+enum { EXIT_USAGE = 2, PROGRESS_FROM_BYTES = 1 << 30 };
+
+typedef enum {
+    ENTRY,
+    INPUT,
+    OUTPUT,
+    REPEAT,
+    LOAD_STATE,
+    SAVE_STATE,
+    WEIGHTS,
+    BENCH,
+    PROFILE,
+    TRACE,
+    DESCRIBE,
+    JSON,
+    THREADS,
+    DEVICE,
+    ARCH,
+    SEQUENTIAL,
+    HELP,
+    FLAG_COUNT
+} FlagId;
+
+static const struct {
+    const char *name, *value, *help;
+} flags[FLAG_COUNT] = {
+    [ENTRY] = {"--entry", "NAME", "which entry to call; default: the first"},
+    [INPUT] = {"--input", "FILE|NAME=FILE",
+               "a safetensors file of inputs, or one input's npy file"},
+    [OUTPUT] = {"--output", "FILE", "writes the results as safetensors instead of printing them"},
+    [REPEAT] = {"--repeat", "N", "calls N times; state carries over"},
+    [LOAD_STATE] = {"--load-state", "FILE", "starts from saved state"},
+    [SAVE_STATE] = {"--save-state", "FILE", "saves the state after the last call"},
+    [WEIGHTS] = {"--weights", "FILE", "other prepared weights, from `ingot weights`"},
+    [BENCH] = {"--bench", NULL, "times the entry; inputs not given are made up"},
+    [PROFILE] = {"--profile", NULL, "times each kernel, and writes a Chrome trace"},
+    [TRACE] = {"--trace", "FILE", "where that goes; default: NAME.trace.json"},
+    [DESCRIBE] = {"--describe", NULL, "lists the entries and the memory"},
+    [JSON] = {"--json", NULL, "prints those three reports as JSON"},
+    [THREADS] = {"--threads", "N", "of the CPU target; default: one for each usable processor"},
+    [DEVICE] = {"--device", "N", "the GPU's ordinal"},
+    [ARCH] = {"--arch", "NAME", "which of the architectures built to run"},
+    [SEQUENTIAL] = {"--sequential", NULL, "launches kernels one by one, for profilers"},
+    [HELP] = {"--help", NULL, "prints this"},
+};
+
+typedef struct {
+    const char *values[FLAG_COUNT]; /* NULL unless given; the last one counts */
+    const char **inputs;
+    int input_count;
+} Arguments;
+
+static const char *program_name(void)
+{
+    return ingot_default_program->signature.name;
+}
+
+static void report(const char *format, va_list args)
+{
+    fprintf(stderr, "%s: error: ", program_name());
+    vfprintf(stderr, format, args);
+    fputc('\n', stderr);
+}
+
+void die(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    report(format, args);
+    va_end(args);
+    exit(EXIT_FAILURE);
+}
+
+__attribute__((format(printf, 1, 2))) _Noreturn static void misused(const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    report(format, args);
+    va_end(args);
+    fprintf(stderr, "Try '%s --help'.\n", program_name());
+    exit(EXIT_USAGE);
+}
+
+/* Blocks are chained so that leak checkers see them as in use. */
+void *allocate(size_t bytes)
+{
+    enum { HEADER_BYTES = 16 };
+    static void *volatile newest;
+    void **block = bytes < PTRDIFF_MAX - HEADER_BYTES ? calloc(1, HEADER_BYTES + bytes) : NULL;
+
+    if (!block)
+        die("out of memory: %zu more bytes are needed", bytes);
+    *block = newest;
+    newest = block;
+    return (char *)block + HEADER_BYTES;
+}
+
+/* Faults and broken fences come with their own place and heading. */
+void require(const Run *run, ingot_status status)
+{
+    const char *message = ingot_error(run->model);
+
+    if (status == INGOT_OK)
+        return;
+    if (strncmp(message, "error: ", strlen("error: ")) != 0 && !strstr(message, ": error: "))
+        die("%s", message);
+    fprintf(stderr, "%s\n", message);
+    exit(EXIT_FAILURE);
+}
+
+/* Flags. */
+
+static void print_help(void)
+{
+    printf("usage: %s [FLAG]...\n\n", program_name());
+    for (int i = 0; i < FLAG_COUNT; i++)
+        printf("  %s %-*s %s\n", flags[i].name, 22 - (int)strlen(flags[i].name),
+               flags[i].value ? flags[i].value : "", flags[i].help);
+}
+
+static Arguments parse_arguments(int argc, char **argv)
+{
+    Arguments args = {.inputs = allocate(argc * sizeof *args.inputs)};
+
+    for (int i = 1; i < argc; i++) {
+        const char *word = strcmp(argv[i], "-h") == 0 ? flags[HELP].name : argv[i];
+        const size_t length = strcspn(word, "=");
+        const char *value = word[length] ? word + length + 1 : NULL;
+        int id = 0;
+
+        while (id < FLAG_COUNT &&
+               (strncmp(word, flags[id].name, length) != 0 || flags[id].name[length]))
+            id++;
+        if (id == FLAG_COUNT)
+            misused("unknown argument '%s'", word);
+        if (value && !flags[id].value)
+            misused("%s takes no value", flags[id].name);
+        if (!value && flags[id].value && !(value = argv[++i]))
+            misused("%s needs %s", word, flags[id].value);
+        args.values[id] = value ? value : word;
+        if (id == INPUT)
+            args.inputs[args.input_count++] = value;
+    }
+    return args;
+}
+
+static int number(const Arguments *args, FlagId id, int least, int fallback)
+{
+    const char *text = args->values[id];
+    char *end;
+
+    if (!text)
+        return fallback;
+
+    const long long value = strtoll(text, &end, 10);
+
+    if (end == text || *end || value < least || value > INT_MAX)
+        misused("%s takes a whole number from %d to %d, not '%s'", flags[id].name, least, INT_MAX,
+                text);
+    return (int)value;
+}
+
+static int find_entry(const ingot_signature *s, const char *name)
+{
+    for (int e = 0; e < s->entry_count; e++)
+        if (!name || strcmp(name, s->entries[e].name) == 0)
+            return e;
+    fprintf(stderr, "%s: error: there is no entry '%s'; there is", s->name, name ? name : "");
+    for (int e = 0; e < s->entry_count; e++)
+        fprintf(stderr, "%s '%s'", e ? "," : "", s->entries[e].name);
+    fputc('\n', stderr);
+    exit(EXIT_FAILURE);
+}
+
+/* Inputs and state. */
+
+static int find_tensor(Tensors tensors, const char *name)
+{
+    for (int i = 0; i < tensors.count; i++)
+        if (strcmp(tensors.items[i].type.name, name) == 0)
+            return i;
+    return -1;
+}
+
+/* The input with the longest name that `text` starts with as "NAME=", or -1. */
+static int named_input(const Run *run, const char *text)
+{
+    size_t longest = 0;
+    int found = -1;
+
+    for (int i = 0; i < run->inputs.count; i++) {
+        const char *name = run->inputs.items[i].type.name;
+        const size_t length = strlen(name);
+
+        if (length >= longest && strncmp(text, name, length) == 0 && text[length] == '=') {
+            longest = length;
+            found = i;
+        }
+    }
+    return found;
+}
+
+static void read_input_tensors(Run *run, const File *file)
+{
+    const Tensors stored = safetensors_read(file);
+
+    for (int i = 0; i < stored.count; i++) {
+        const int input = find_tensor(run->inputs, stored.items[i].type.name);
+
+        if (input < 0) {
+            fprintf(stderr, "%s: warning: '%s' in %s is not an input of %s\n", program_name(),
+                    stored.items[i].type.name, file->path,
+                    run->program->signature.entries[run->entry].name);
+            continue;
+        }
+        tensor_assign(&run->inputs.items[input], &stored.items[i], file->path, false);
+        run->given[input] = true;
+    }
+}
+
+static void read_input(Run *run, const char *text)
+{
+    const int named = named_input(run, text);
+
+    if (named < 0 && strchr(text, '=') && access(text, F_OK) != 0)
+        die("%s has no input '%.*s'; --describe lists them",
+            run->program->signature.entries[run->entry].name, (int)strcspn(text, "="), text);
+
+    const File file =
+        file_load(named < 0 ? text : text + strlen(run->inputs.items[named].type.name) + 1);
+
+    if (named < 0 && !is_npy(&file)) {
+        read_input_tensors(run, &file);
+        return;
+    }
+    if (named < 0 && run->inputs.count != 1)
+        die("say which input %s is: --input NAME=%s", text, text);
+
+    const Tensor stored = npy_read(&file);
+    const int input = named < 0 ? 0 : named;
+
+    tensor_assign(&run->inputs.items[input], &stored, file.path, true);
+    run->given[input] = true;
+}
+
+static void require_inputs(const Run *run)
+{
+    for (int i = 0; i < run->inputs.count; i++) {
+        const ingot_tensor *t = &run->inputs.items[i].type;
+
+        if (!run->given[i])
+            die("the input '%s', %s, is missing; give it with --input FILE.safetensors or "
+                "--input %s=FILE.npy",
+                t->name, type_text(t), t->name);
+    }
+}
+
+static Tensors create_states(const Run *run)
+{
+    return tensors_create(run->program->signature.states, run->program->signature.state_count);
+}
+
+static void load_state(const Run *run, const char *path)
+{
+    const File file = file_load(path);
+    const Tensors stored = safetensors_read(&file);
+    const Tensors states = create_states(run);
+
+    for (int i = 0; i < stored.count; i++)
+        if (find_tensor(states, stored.items[i].type.name) < 0)
+            die("'%s' in %s is not a state of this program", stored.items[i].type.name, path);
+    for (int i = 0; i < states.count; i++) {
+        const int found = find_tensor(stored, states.items[i].type.name);
+
+        if (found < 0)
+            die("%s lacks the state '%s'", path, states.items[i].type.name);
+        tensor_assign(&states.items[i], &stored.items[found], path, false);
+        require(run, ingot_set_state(run->model, i, states.items[i].data));
+    }
+}
+
+static void save_state(const Run *run, const char *path)
+{
+    const Tensors states = create_states(run);
+
+    for (int i = 0; i < states.count; i++)
+        require(run, ingot_get_state(run->model, i, states.items[i].data));
+    safetensors_write(path, states);
+}
+
+/* Running. */
+
+static void show_progress(void *context, uint64_t done_bytes, uint64_t total_bytes)
+{
+    (void)context;
+    if (total_bytes >= PROGRESS_FROM_BYTES && done_bytes < total_bytes)
+        fprintf(stderr, "loading weights %3d%%\r", (int)(100 * done_bytes / total_bytes));
+    else if (total_bytes >= PROGRESS_FROM_BYTES)
+        fputs("\033[K", stderr);
+}
+
+static void call(const Run *run, int repeats)
+{
+    void **ports = allocate((run->inputs.count + run->outputs.count) * sizeof *ports);
+
+    for (int i = 0; i < run->inputs.count; i++)
+        ports[i] = run->inputs.items[i].data;
+    for (int i = 0; i < run->outputs.count; i++)
+        ports[run->inputs.count + i] = run->outputs.items[i].data;
+    for (int i = 0; i < repeats; i++)
+        require(run, ingot_call(run->model, run->entry, ports));
+}
+
+/* The plan's figures need no device and no weights; the rest is added where it can be had. */
+static void run_describe(Run *run, const ingot_options *options)
+{
+    ingot_statistics stats = {.size = sizeof stats};
+
+    if (ingot_create(run->program, options, &run->model) == INGOT_OK)
+        require(run, ingot_stats(run->model, &stats));
+    else
+        fprintf(stderr, "%s: warning: it cannot run here: %s\n", program_name(), ingot_error(NULL));
+    describe(run->program, run->model ? &stats : NULL, run->json);
+}
+
+static void run_entry(Run *run, const Arguments *args, const ingot_options *options)
+{
+    const char *const *given = args->values;
+    const int repeats = number(args, REPEAT, 1, 1);
+    const bool profiles = given[PROFILE] || given[TRACE];
+    const bool calls = !(given[BENCH] || profiles) || given[OUTPUT] || given[SAVE_STATE];
+
+    run->entry = find_entry(&run->program->signature, given[ENTRY]);
+
+    const ingot_entry *e = &run->program->signature.entries[run->entry];
+
+    run->inputs = tensors_create(e->ports, e->input_count);
+    run->outputs =
+        tensors_create(e->output_count ? e->ports + e->input_count : NULL, e->output_count);
+    run->given = allocate(e->input_count * sizeof *run->given);
+    for (int i = 0; i < args->input_count; i++)
+        read_input(run, args->inputs[i]);
+    require(run, ingot_create(run->program, options, &run->model));
+    if (given[LOAD_STATE])
+        load_state(run, given[LOAD_STATE]);
+    if (given[BENCH])
+        bench(run);
+    if (profiles)
+        profile(run, given[TRACE]);
+    if (!calls)
+        return;
+    require_inputs(run);
+    call(run, repeats);
+    if (given[OUTPUT])
+        safetensors_write(given[OUTPUT], run->outputs);
+    for (int i = 0; !given[OUTPUT] && i < run->outputs.count; i++)
+        tensor_print(&run->outputs.items[i]);
+    if (given[SAVE_STATE])
+        save_state(run, given[SAVE_STATE]);
+}
+
+int main(int argc, char **argv)
+{
+    const Arguments args = parse_arguments(argc, argv);
+    const ingot_options options = {.size = sizeof options,
+                                   .weights = args.values[WEIGHTS],
+                                   .arch = args.values[ARCH],
+                                   .device = number(&args, DEVICE, 0, 0),
+                                   .threads = number(&args, THREADS, 1, 0),
+                                   .sequential = args.values[SEQUENTIAL] != NULL,
+                                   .progress = isatty(STDERR_FILENO) ? show_progress : NULL};
+    static Run run; /* still reachable when a failure ends the process */
+
+    run.program = ingot_default_program;
+    run.json = args.values[JSON] != NULL;
+    if (args.values[HELP])
+        print_help();
+    else if (args.values[DESCRIBE])
+        run_describe(&run, &options);
+    else
+        run_entry(&run, &args, &options);
+    ingot_destroy(run.model);
+    if (fflush(stdout) != 0 || ferror(stdout))
+        die("cannot write the results: %s", strerror(errno));
+    return EXIT_SUCCESS;
+}
