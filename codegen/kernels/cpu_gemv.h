@@ -135,7 +135,7 @@ CPU_INLINE void stream_word(Integers *sums, int planes, const int16_t *x, int64_
     for (int pair = 0; pair < 16 / bits; pair++) {
         UNROLLED
         for (int v = 0; v < PANEL_VECTORS; v++) {
-            const Shorts codes = (Shorts)words[v] >> pair * bits & (uint16_t)((1 << bits) - 1);
+            const Shorts codes = (Shorts)words[v] >> pair * bits & (int16_t)((1 << bits) - 1);
 
             UNROLLED
             for (int i = 0; i < planes; i++)

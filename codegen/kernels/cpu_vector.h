@@ -6,6 +6,10 @@
 
 #include "cpu_kernel.h"
 
+#if (VECTOR_FLOATS == 8 && defined(__AVX2__)) || (VECTOR_FLOATS == 16 && defined(__AVX512BW__))
+#define AVX_VECTORS
+#endif
+
 #define VECTOR_OF(Type, count)                                                                     \
     __attribute__((vector_size((count) * sizeof(Type)), aligned(sizeof(Type)), may_alias))
 
@@ -15,7 +19,7 @@ typedef float Quad VECTOR_OF(float, 4);
 typedef uint32_t Words VECTOR_OF(uint32_t, VECTOR_FLOATS);
 typedef int32_t Integers VECTOR_OF(int32_t, VECTOR_FLOATS);
 typedef uint16_t Halves VECTOR_OF(uint16_t, VECTOR_FLOATS);
-typedef uint16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
+typedef int16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
 
 enum { PANEL_VECTORS = PANEL / VECTOR_FLOATS };
 
@@ -23,7 +27,7 @@ enum { PANEL_VECTORS = PANEL / VECTOR_FLOATS };
  * registers, so this names the instruction that adds in place. */
 CPU_INLINE Vector multiply_add(Vector sum, float x, Vector y)
 {
-#if defined(__FMA__) && VECTOR_FLOATS >= 8
+#ifdef AVX_VECTORS
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x - (Vector){0}), "v"(y));
     return sum;
 #else
@@ -35,7 +39,7 @@ CPU_INLINE Vector widen_f16(const Halves *x)
 {
     Vector result = {0};
 
-#if defined(__F16C__) && VECTOR_FLOATS >= 8
+#ifdef AVX_VECTORS
     __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*x));
 #else
     for (int i = 0; i < VECTOR_FLOATS; i++)
@@ -48,7 +52,7 @@ CPU_INLINE Vector widen_bf16(const Halves *x)
 {
     Words words;
 
-#if defined(__AVX2__) && VECTOR_FLOATS >= 8
+#ifdef AVX_VECTORS
     __asm__("vpmovzxwd %1, %0" : "=v"(words) : "m"(*x));
 #else
     words = __builtin_convertvector(*x, Words);
@@ -65,22 +69,21 @@ CPU_INLINE Vector words_to_floats(Words x)
 /* sum[i] + codes[2i] * pair[0] + codes[2i + 1] * pair[1], for codes below 2^15. */
 CPU_INLINE Integers multiply_add_pairs(Integers sum, Shorts codes, const int16_t *pair)
 {
-#if defined(__x86_64__)
-    Integers terms = (Integers)codes;
     int32_t both;
+    Integers terms;
 
     memcpy(&both, pair, sizeof(both));
-#if defined(__AVX2__)
+#if defined(AVX_VECTORS)
     __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
                      : "+v"(sum), "=&v"(terms)
                      : "v"(codes), "v"((Integers){0} + both));
-#else
-    __asm__("pmaddwd %1, %0" : "+x"(terms) : "x"((Integers){0} + both));
-    sum += terms;
-#endif
     return sum;
+#elif VECTOR_FLOATS == 4 && defined(__SSE2__)
+    terms = (Integers)__builtin_ia32_pmaddwd128(codes, (Shorts)((Integers){0} + both));
+    return sum + terms;
 #else
-    return sum + ((Integers)codes & 0xffff) * pair[0] + ((Integers)codes >> 16) * pair[1];
+    terms = ((Integers)codes & 0xffff) * pair[0] + ((Integers)codes >> 16) * pair[1];
+    return sum + terms;
 #endif
 }
 
