@@ -75,6 +75,8 @@ static void draw(void)
     }
     if (ioctl(terminal, TIOCGWINSZ, &window) == 0 && window.ws_col && length >= window.ws_col)
         length = window.ws_col - 1; /* a wrapped line could not be erased */
+    if (!length)
+        return;
     board->shown = true;
     dprintf(terminal, ERASE_LINE "%.*s", length, line);
 }
@@ -99,17 +101,23 @@ Progress *progress_start(const char *label, int64_t total)
     return NULL;
 }
 
-void progress_advance(Progress *p, int64_t amount)
+void progress_refresh(void)
 {
-    if (!p)
+    if (!board)
         return;
 
     const int64_t now = clock_ms();
     int64_t due = board->next_draw_ms;
 
-    p->done += amount;
     if (now >= due && atomic_compare_exchange_strong(&board->next_draw_ms, &due, now + REDRAW_MS))
         draw();
+}
+
+void progress_advance(Progress *p, int64_t amount)
+{
+    if (p)
+        p->done += amount;
+    progress_refresh();
 }
 
 void progress_finish(Progress *p)

@@ -11,6 +11,7 @@ typedef struct Progress Progress;
 Progress *progress_start(const char *label, int64_t total);
 void progress_advance(Progress *p, int64_t amount);
 void progress_finish(Progress *p);
+void progress_refresh(void); /* for a caller that waits on others */
 
 /* Erases the line, so that a message can take its place. */
 void progress_clear(void);

@@ -5,7 +5,7 @@
 #include "driver/jobs.h"
 
 static const Flag flags[] = {
-    {"--entry", "NAME", "which entry to call, if there are several"},
+    {"--entry", "NAME", "which entry to call (default: the first)"},
     {"--input", "FILE|NAME=FILE", "a safetensors file of inputs, or one input's npy file"},
     {"--output", "FILE", "writes the results as safetensors instead of printing them"},
     {"--repeat", "N", "calls N times; state carries over"},

@@ -28,6 +28,7 @@ typedef struct {
 
 /* Files that make produces, and the key of what they depend on. */
 typedef struct {
+    const char *folder; /* from the build's; no part of the key */
     TextList paths;
     CacheKey key;
 } Products;
@@ -37,6 +38,11 @@ static const char *place(const Build *b, const char *path)
     path = path_join(b->arena, b->folder, path);
     folder_create(b->arena, path_folder(b->arena, path));
     return path;
+}
+
+static const char *part(const Build *b, const char *path)
+{
+    return path_join(b->arena, host_parts(b->arena, b->name), path);
 }
 
 static void add_file(Build *b, const char *path, const void *data, size_t bytes)
@@ -87,6 +93,11 @@ static const Job *start_make(Build *b, const char *goal)
     return jobs_add(&b->jobs, (Job){.command = arena_copy(b->arena, command, sizeof command)});
 }
 
+static const char *product_path(const Build *b, const Products *p, int i)
+{
+    return place(b, path_join(b->arena, p->folder, p->paths.items[i]));
+}
+
 /* Puts all the products in the folder, or none. */
 static bool restore(const Build *b, const Products *p)
 {
@@ -96,7 +107,7 @@ static bool restore(const Build *b, const Products *p)
         if (!(entries[i] = cache_get(b->arena, cache_key_text(p->key, p->paths.items[i]))).data)
             return false;
     for (int i = 0; i < p->paths.count; i++)
-        file_write(b->arena, place(b, p->paths.items[i]), entries[i].data, entries[i].count);
+        file_write(b->arena, product_path(b, p, i), entries[i].data, entries[i].count);
     return true;
 }
 
@@ -104,14 +115,14 @@ static void keep(const Build *b, const Products *p)
 {
     for (int i = 0; i < p->paths.count; i++)
         cache_put(b->arena, cache_key_text(p->key, p->paths.items[i]),
-                  file_read(b->arena, NULL, place(b, p->paths.items[i]), PRODUCT_LIMIT_BYTES));
+                  file_read(b->arena, NULL, product_path(b, p, i), PRODUCT_LIMIT_BYTES));
 }
 
 static Products runtime_objects(const Build *b, CacheKey toolchain)
 {
     const HostFileList objects =
         host_runtime_objects(b->arena, b->compilation->options.target.kind);
-    Products p = {.key = toolchain};
+    Products p = {.folder = host_parts(b->arena, b->name), .key = toolchain};
 
     for (const Embedded *file = embedded_files; file->path; file++)
         if (strncmp(file->path, "runtime/", strlen("runtime/")) == 0)
@@ -124,14 +135,14 @@ static Products runtime_objects(const Build *b, CacheKey toolchain)
 /* Leaves make to do whatever the cache lacks. */
 static void link_program(Build *b)
 {
-    Products p = {.key = b->key};
+    Products p = {.folder = "", .key = b->key};
 
     list_push(b->arena, &p.paths, b->name);
     list_push(b->arena, &p.paths, arena_format(b->arena, "lib%s.a", b->name));
     list_push(b->arena, &p.paths, arena_format(b->arena, "lib%s.so", b->name));
     if (restore(b, &p)) {
-        file_make_executable(place(b, p.paths.items[0]));
-        file_make_executable(place(b, p.paths.items[2]));
+        file_make_executable(product_path(b, &p, 0));
+        file_make_executable(product_path(b, &p, 2));
         return;
     }
     jobs_wait(&b->jobs, start_make(b, NULL));
@@ -191,8 +202,8 @@ static void add_image(Build *b, const Image *image)
         fail("NVRTC cannot compile %s (%s; %s) for %s; --dump DIR keeps its source\n%s", k->name,
              kernel_summary(a, k), solution_text(a, image->solution), m->name, image->log);
     }
-    add_file(b, host_image_path(a, k, m, "cubin"), image->cubin.data, image->cubin.count);
-    add_text(b, host_image_path(a, k, m, "ptx"), image->ptx);
+    add_file(b, part(b, host_image_path(a, k, m, "cubin")), image->cubin.data, image->cubin.count);
+    add_text(b, part(b, host_image_path(a, k, m, "ptx")), image->ptx);
     progress_advance(b->progress, 1);
 }
 
@@ -215,7 +226,7 @@ static void build_in(const Compilation *c, const char *folder)
     write_sources(&b);
 
     const bool runtime_cached = restore(&b, &runtime);
-    const Job *runtime_job = runtime_cached ? NULL : start_make(&b, "runtime");
+    const Job *runtime_job = runtime_cached ? NULL : start_make(&b, "runtime-objects");
     jobs_add(&b.jobs, (Job){.work = write_weights, .context = &b});
 
     const ImageList images = start_images(&b);

@@ -12,6 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { POLL_US = 1000 };
+
 static pid_t fork_child(void)
 {
     const pid_t parent = getpid();
@@ -116,8 +118,12 @@ static void report(Jobs *jobs, const Job *job, int status)
 static void reap_one(Jobs *jobs)
 {
     int status;
-    const pid_t pid = wait(&status);
+    pid_t pid;
 
+    while (!(pid = waitpid(-1, &status, WNOHANG))) {
+        progress_refresh();
+        usleep(POLL_US);
+    }
     if (pid < 0)
         fail("cannot wait for a process: %s", strerror(errno));
     for (int i = jobs->started - 1; i >= 0; i--) {
