@@ -5,11 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#pragma weak plan_subcommand
-#pragma weak check_subcommand
-#pragma weak tune_subcommand
 #pragma weak import_subcommand
-#pragma weak pack_subcommand
 
 static const Subcommand *const subcommands[] = {
     &build_subcommand, &run_subcommand,     &plan_subcommand,   &check_subcommand,

@@ -154,6 +154,12 @@ void jobs_wait_all(Jobs *jobs)
         reap_one(jobs);
 }
 
+void jobs_wait_for_room(Jobs *jobs)
+{
+    while (jobs->running >= parallel_threads())
+        reap_one(jobs);
+}
+
 int command_run(const char *const *command)
 {
     const pid_t pid = fork_child();

@@ -36,6 +36,7 @@ Job *jobs_add(Jobs *jobs, Job job);
 
 void jobs_wait(Jobs *jobs, const Job *job); /* NULL is no job */
 void jobs_wait_all(Jobs *jobs);
+void jobs_wait_for_room(Jobs *jobs); /* until a job that is added would start at once */
 
 /* Ends the running jobs and drops the others, without calling `done`. */
 void jobs_cancel(Jobs *jobs);
