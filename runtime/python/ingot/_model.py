@@ -1,0 +1,264 @@
+"""Instances of a built program, and their entries."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _library
+from ._library import Error, Library, text
+from ._tensors import Memory, Port, empty_like, memory_of, stream_of
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An instance's memory and counters; see ingot_statistics in its header."""
+
+    weights_bytes: int
+    state_bytes: int
+    arena_bytes: int
+    staging_bytes: int
+    total_bytes: int
+    scratch_bytes: int
+    driver_bytes: int
+    calls: int
+    graphs_built: int
+    graphs_evicted: int
+    nodes_patched: int
+    sequential_calls: int
+    arch: str
+    threads: int
+
+
+class GraphBudget:
+    """Limits the CUDA graphs that the models loaded with it keep between them."""
+
+    def __init__(self, graphs: int) -> None:
+        if graphs < 1:
+            raise ValueError("a budget needs one graph or more")
+        self.graphs = graphs
+        self._handle = ctypes.c_void_p()
+        self._lock = threading.Lock()
+
+    def _get(self, library: Library) -> ctypes.c_void_p:
+        """Any library can make the budget for all, so the first to use it does."""
+        with self._lock:
+            if not self._handle:
+                library.check(library.c.ingot_graph_budget_create(self.graphs, self._handle))
+                weakref.finalize(self, library.c.ingot_graph_budget_release, self._handle)
+        return self._handle
+
+
+def _ports(tensors: Any, first: int, count: int) -> tuple[Port, ...]:
+    chosen = (tensors[i] for i in range(first, first + count))
+    return tuple(
+        Port(text(t.name), _library.DTYPES[t.dtype], tuple(t.dims[: t.rank])) for t in chosen
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of a model's entries. Call it with the inputs, in order or by name."""
+
+    model: Model = dataclasses.field(repr=False)
+    index: int
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Gives the output, or a tuple if there are several."""
+        ordered = {port.name: value for port, value in zip(self.inputs, inputs, strict=False)}
+        if len(ordered) < len(inputs) or ordered.keys() & named.keys():
+            raise TypeError(f"{self.name} takes {_names(self.inputs)}, once each")
+        results = tuple(self.run(ordered | named).values())
+        return results[0] if len(results) == 1 else results
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        stream: int | None = None,
+    ) -> dict[str, Any]:
+        """Gives the outputs by name: those in `outputs` filled in place, and the others new.
+
+        On host memory it waits for the result. On GPU tensors it only queues the work, by default
+        on their library's current stream, and a fault waits for `Model.sync`.
+        """
+        memory = self._bind(inputs, outputs or {})
+        pointers = (ctypes.c_void_p * len(memory))(*(m.address for m in memory))
+        if not any(m.on_gpu for m in memory):
+            self.model._invoke("ingot_call", self.index, pointers)
+        elif self.model.target != "cuda":
+            raise ValueError(f"{self.model.name} was built for the CPU, and takes no GPU tensors")
+        elif not all(m.on_gpu for m in memory):
+            raise ValueError("the tensors of a call must be all on the host, or all on the GPU")
+        else:
+            stream = stream_of(memory[0].owner) if stream is None else stream
+            self.model._invoke("ingot_call_async", self.index, stream, pointers)
+        results = memory[len(self.inputs) :]
+        return {port.name: m.owner for port, m in zip(self.outputs, results, strict=True)}
+
+    def _bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[Memory]:
+        device = self.model.device
+        if inputs.keys() != {port.name for port in self.inputs}:
+            raise TypeError(f"{self.name} takes {_names(self.inputs)}, not {list(inputs)}")
+        if outputs.keys() - {port.name for port in self.outputs}:
+            raise TypeError(f"{self.name} gives {_names(self.outputs)}, not {list(outputs)}")
+        memory = [memory_of(port, inputs[port.name], True, device) for port in self.inputs]
+        given = {
+            port.name: memory_of(port, outputs[port.name], False, device)
+            for port in self.outputs
+            if port.name in outputs
+        }
+        example = next(iter([*memory, *given.values()]), None)
+        return memory + [
+            given.get(port.name) or memory_of(port, empty_like(port, example), False, device)
+            for port in self.outputs
+        ]
+
+
+def _names(ports: tuple[Port, ...]) -> list[str]:
+    return [port.name for port in ports]
+
+
+class Model:
+    """An instance of a built program; see `load`. Its entries are attributes, and items.
+
+    Calls from several threads take turns; clones run side by side.
+    """
+
+    def __init__(self, library: Library, handle: ctypes.c_void_p, device: int) -> None:
+        signature = library.signature
+        self._library, self._handle = library, handle
+        self._lock = threading.Lock()
+        self._destroy = weakref.finalize(self, library.c.ingot_destroy, handle)
+        self._destroy.atexit = False  # a daemon thread may still be inside a call
+        self._entries = {
+            text(e.name): (
+                index,
+                _ports(e.ports, 0, e.input_count),
+                _ports(e.ports, e.input_count, e.output_count),
+            )
+            for index, e in enumerate(signature.entries[: signature.entry_count])
+        }
+        self.name = text(signature.name)
+        self.target = text(signature.target)
+        self.device = device
+        self.states = _ports(signature.states, 0, signature.state_count)
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return {name: self[name] for name in self._entries}
+
+    def __getitem__(self, name: str) -> Entry:
+        index, inputs, outputs = self._entries[name]
+        return Entry(self, index, name, inputs, outputs)
+
+    def __getattr__(self, name: str) -> Entry:
+        entries = vars(self).get("_entries", {})
+        if name not in entries:
+            raise AttributeError(f"the model has no entry '{name}'; it has {list(entries)}")
+        return self[name]
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _invoke(self, function: str, *arguments: object) -> None:
+        with self._lock:
+            if not self._destroy.alive:
+                raise Error(f"{self.name} is closed", "bad argument")
+            self._library.check(getattr(self._library.c, function)(self._handle, *arguments))
+
+    def close(self) -> None:
+        """Waits for queued work and frees the instance. Dropping the last reference does too."""
+        with self._lock:
+            self._destroy()
+
+    def clone(self) -> Model:
+        """Another instance with the same weights, and its own state, which starts at zero."""
+        handle = ctypes.c_void_p()
+        self._invoke("ingot_clone", handle)
+        return Model(self._library, handle, self.device)
+
+    def sync(self) -> None:
+        """Waits for queued calls, and raises `Fault` if any of them was refused."""
+        self._invoke("ingot_sync")
+
+    def reset(self) -> None:
+        """Sets all state to zero."""
+        self._invoke("ingot_reset")
+
+    def _state(self, name: str) -> tuple[int, Port]:
+        return {port.name: (index, port) for index, port in enumerate(self.states)}[name]
+
+    def get_state(self, name: str) -> NDArray[Any]:
+        index, port = self._state(name)
+        value = np.empty(port.shape, port.numpy_dtype)
+        self._invoke("ingot_get_state", index, value.ctypes.data)
+        return value
+
+    def set_state(self, name: str, value: Any) -> None:
+        index, port = self._state(name)
+        memory = memory_of(port, value, True, self.device)
+        if memory.on_gpu:
+            raise ValueError("state is set from host memory")
+        self._invoke("ingot_set_state", index, memory.address)
+
+    def load_weights(self, path: StrPath) -> None:
+        """Replaces the weights of this instance and its clones by a file from `ingot weights`."""
+        self._invoke("ingot_load_weights", os.fsencode(path))
+
+    def stats(self) -> Statistics:
+        raw = _library.Statistics(size=ctypes.sizeof(_library.Statistics))
+        self._invoke("ingot_stats", raw)
+        values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Statistics)}
+        return Statistics(**values | {"arch": text(raw.arch)})
+
+
+def load(
+    path: StrPath,
+    *,
+    weights: StrPath | None = None,
+    device: int = 0,
+    threads: int = 0,
+    arch: str | None = None,
+    sequential: bool = False,
+    graph_budget: GraphBudget | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Model:
+    """Makes an instance of the program in a build's folder, or of a libNAME.so.
+
+    The options are those of ingot_options; `progress` is given bytes uploaded, and their total.
+    """
+    library = _library.open_library(Path(path))
+    options = _library.Options(
+        size=ctypes.sizeof(_library.Options),
+        weights=None if weights is None else os.fsencode(weights),
+        arch=None if arch is None else arch.encode(),
+        device=device,
+        threads=threads,
+        sequential=sequential,
+        graph_budget=graph_budget._get(library) if graph_budget else None,
+    )
+    if progress:
+        options.progress = _library.Progress(lambda _, done, total: progress(done, total))
+    handle = ctypes.c_void_p()
+    library.check(library.c.ingot_create(library.program, options, handle))
+    return Model(library, handle, device)

@@ -1,0 +1,121 @@
+"""Finds the memory of callers' tensors. PyTorch and CuPy are used if given, and never imported."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input, an output or a state. `dtype` is NumPy's or PyTorch's name, such as "float32"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def numpy_dtype(self) -> str:
+        """NumPy has no bfloat16, so such values pass as their bits."""
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+
+class Memory(NamedTuple):
+    address: int
+    on_gpu: bool
+    owner: Any  # keeps it alive
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_cupy(value: Any) -> bool:
+    return "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
+
+
+def _check(port: Port, dtype: str, shape: tuple[int, ...], dense: bool) -> None:
+    if dtype not in (port.dtype, port.numpy_dtype):
+        raise TypeError(f"'{port.name}' must be {port.dtype}, not {dtype}")
+    if shape != port.shape:
+        raise ValueError(f"'{port.name}' must have the shape {port.shape}, not {shape}")
+    if not dense:
+        raise ValueError(f"'{port.name}' must be contiguous, and writable if it is an output")
+
+
+def _converted(port: Port, value: Any) -> Any:
+    """A dense array of the port's type, which is `value` itself if that already is one."""
+    array = np.asarray(value, order="C")
+    if (array.dtype.name == port.dtype and array.dtype.isnative) or port.dtype == "bfloat16":
+        return array
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"'{port.name}' must be {port.dtype}, not {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(port.dtype)
+    # Python's own floats have no type to keep, so they may round.
+    rounds = converted.dtype.kind == "f" and isinstance(value, float | list | tuple)
+    wide = np.longdouble
+    if not rounds and not np.array_equal(
+        converted.astype(wide), array.astype(wide), equal_nan=True
+    ):
+        raise TypeError(
+            f"'{port.name}' must be {port.dtype}, which would change these {array.dtype} values"
+        )
+    return converted
+
+
+def _torch_memory(port: Port, tensor: Any, is_input: bool, device: int) -> Memory:
+    if is_input:
+        tensor = tensor.contiguous()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    _check(port, dtype, tuple(tensor.shape), tensor.is_contiguous())
+    if not tensor.is_cpu and not (tensor.is_cuda and tensor.get_device() == device):
+        raise ValueError(f"'{port.name}' is on {tensor.device}, and the model on cuda:{device}")
+    return Memory(tensor.data_ptr(), tensor.is_cuda, tensor)
+
+
+def _interface_memory(port: Port, value: Any, is_input: bool) -> Memory:
+    interface = value.__cuda_array_interface__
+    dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+    address, read_only = interface["data"]
+    dense, expected = True, dtype.itemsize
+    for size, stride in zip(shape[::-1], (interface.get("strides") or ())[::-1], strict=False):
+        dense &= size == 1 or stride == expected
+        expected *= size
+    _check(port, dtype.name, shape, dense and (is_input or not read_only))
+    return Memory(address, True, value)
+
+
+def memory_of(port: Port, value: Any, is_input: bool, device: int) -> Memory:
+    """Checks a tensor against its port. Only an input that does not suit as it is gets copied."""
+    if is_torch(value):
+        return _torch_memory(port, value, is_input, device)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _interface_memory(port, value, is_input)
+    if is_input:
+        value = _converted(port, value)
+    elif not isinstance(value, np.ndarray):
+        raise TypeError(f"'{port.name}' must be an array or a tensor, not {type(value).__name__}")
+    dense = value.flags.c_contiguous and (is_input or value.flags.writeable)
+    _check(port, value.dtype.name if value.dtype.isnative else str(value.dtype), value.shape, dense)
+    return Memory(value.ctypes.data, False, value)
+
+
+def empty_like(port: Port, example: Memory | None) -> Any:
+    """A new tensor for a port, of the example's library and on its device."""
+    owner = example.owner if example else None
+    if example and is_torch(owner):
+        return example.owner.new_empty(port.shape, dtype=getattr(sys.modules["torch"], port.dtype))
+    if is_cupy(owner):
+        return sys.modules["cupy"].empty(port.shape, port.numpy_dtype)
+    if example and example.on_gpu:
+        raise TypeError(f"cannot make a {type(owner).__name__}: give '{port.name}' in `outputs`")
+    return np.empty(port.shape, port.numpy_dtype)
+
+
+def stream_of(tensor: Any) -> int:
+    """The stream on which a GPU tensor's library is queueing work."""
+    if is_torch(tensor):
+        return int(sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream)
+    return int(tensor.__cuda_array_interface__.get("stream") or 0)
