@@ -1,0 +1,118 @@
+/* Fits attention to the target's kernels by padding its heads, or else spells it out. */
+#include "passes/common.h"
+
+#include <math.h>
+
+Attention attention_problem(const PassOptions *options, const Node *n)
+{
+    const int64_t *q = n->inputs[ATTENTION_Q]->shape.dims, *v = n->inputs[ATTENTION_V]->shape.dims;
+
+    return (Attention){.batch = q[0],
+                       .queries = q[1],
+                       .heads = q[2],
+                       .size = q[3],
+                       .keys = v[1],
+                       .kv_heads = v[2],
+                       .value_size = v[3],
+                       .dtype = operand_type(options, n),
+                       .scale = n->attrs.scale};
+}
+
+static Node *with_whole_chunks(Graph *g, Node *n, int lanes)
+{
+    Node *inputs[ATTENTION_OPERANDS];
+
+    for (int i = 0; i < ATTENTION_OPERANDS; i++)
+        inputs[i] = i <= ATTENTION_V ? pad_to_multiple(g, n->inputs[i], lanes) : n->inputs[i];
+    return build_like(g, n, inputs);
+}
+
+static Node *per_batch(Graph *g, Node *x)
+{
+    return build_reshape(g, build_cast(g, x, DT_I64), SHAPE(node_count(x), 1, 1, 1));
+}
+
+static Node *masked_scores(Graph *g, const Node *n, Node *scores)
+{
+    const int64_t queries = scores->shape.dims[2], keys = scores->shape.dims[3];
+    Node *const *in = n->inputs, *hidden = build_number(g, scores->dtype, -INFINITY);
+    Node *key = build_iota(g, DT_I64, SHAPE(keys), 0);
+
+    if (in[ATTENTION_BIAS])
+        scores = build_binary(g, FN_ADD, scores, build_cast(g, in[ATTENTION_BIAS], scores->dtype));
+    if (in[ATTENTION_MASK])
+        scores = build_select(g, in[ATTENTION_MASK], scores, hidden);
+    if (in[ATTENTION_LENGTH])
+        scores = build_select(g, build_binary(g, FN_LT, key, per_batch(g, in[ATTENTION_LENGTH])),
+                              scores, hidden);
+    if (in[ATTENTION_OFFSET]) {
+        Node *ahead = build_binary(g, FN_SUB, key, build_iota(g, DT_I64, SHAPE(queries, 1), 0));
+
+        scores = build_select(g, build_binary(g, FN_LE, ahead, per_batch(g, in[ATTENTION_OFFSET])),
+                              scores, hidden);
+    }
+    return scores;
+}
+
+/* A row of nothing but -inf gives zeros. */
+static Node *softmax(Graph *g, Node *x)
+{
+    Node *zero = build_number(g, x->dtype, 0), *most = build_reduce(g, FN_MAX, x, -1);
+
+    most = build_select(g, build_binary(g, FN_LE, most, build_number(g, x->dtype, -INFINITY)), zero,
+                        most);
+    x = build_unary(g, FN_EXP, build_binary(g, FN_SUB, x, most));
+
+    /* Any other row sums to 1 at least. */
+    Node *total = build_reduce(g, FN_ADD, x, -1);
+    return build_binary(g, FN_DIV, x, build_binary(g, FN_MAX, total, build_number(g, x->dtype, 1)));
+}
+
+static Node *spell_out(Graph *g, const Node *n, const Attention *t)
+{
+    const int64_t pairs = t->batch * t->kv_heads, rows = t->heads / t->kv_heads * t->queries;
+    const DType type = expr_type(n->dtype);
+    Node *q = build_cast(g, n->inputs[ATTENTION_Q], type);
+    Node *k = build_cast(g, n->inputs[ATTENTION_K], type);
+    Node *v = build_cast(g, n->inputs[ATTENTION_V], type);
+
+    if (n->inputs[ATTENTION_LENGTH]) {
+        Node *filled = build_binary(g, FN_LT, build_iota(g, DT_I64, SHAPE(t->keys, 1, 1), 0),
+                                    per_batch(g, n->inputs[ATTENTION_LENGTH]));
+
+        v = build_select(g, filled, v, build_number(g, type, 0));
+    }
+    q = build_reshape(g, build_move_axis(g, q, 2, 1), SHAPE(pairs, rows, t->size));
+    k = build_reshape(g, build_move_axis(g, k, 2, 1), SHAPE(pairs, t->keys, t->size));
+    v = build_reshape(g, build_move_axis(g, v, 1, 3), SHAPE(pairs, t->value_size, t->keys));
+
+    Node *x =
+        build_reshape(g, build_contract(g, q, k), SHAPE(t->batch, t->heads, t->queries, t->keys));
+    x = softmax(g,
+                masked_scores(g, n, build_binary(g, FN_MUL, x, build_number(g, type, t->scale))));
+    x = build_contract(g, build_reshape(g, x, SHAPE(pairs, rows, t->keys)), v);
+    x = build_reshape(g, x, SHAPE(t->batch, t->heads, t->queries, t->value_size));
+    return build_cast(g, build_move_axis(g, x, 1, 2), n->dtype);
+}
+
+static Node *fit_attention(Graph *g, void *context, const Node *old, Node *n)
+{
+    const PassOptions *options = context;
+
+    (void)old;
+    if (n->op != OP_ATTENTION || n->entry == STATIC)
+        return n;
+
+    const int lanes = uses_tensor_cores(options, n) ? target_lanes(&options->target) : 1;
+    Node *padded = with_whole_chunks(g, n, lanes);
+    const Attention fitted = attention_problem(options, padded),
+                    plain = attention_problem(options, n);
+    if (target_takes_attention(&options->target, &fitted))
+        return build_slice(g, padded, -1, 0, plain.value_size, 1);
+    return spell_out(g, n, &plain);
+}
+
+void expand_attention(Graph *g, const PassOptions *options)
+{
+    graph_rewrite(g, fit_attention, (void *)options);
+}

@@ -1,0 +1,323 @@
+/* Turns groups into commands: lowers their members, and binds what they touch to buffers. */
+#include "passes/fusion.h"
+
+#include <stdlib.h>
+
+Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, Shape shape)
+{
+    Buffer *b = arena_new(a, Buffer);
+
+    *b = (Buffer){.kind = kind,
+                  .name = name,
+                  .dtype = dtype,
+                  .shape = shape,
+                  .bytes = shape_count(shape) * dtype_bytes(dtype)};
+    return b;
+}
+
+static Buffer *buffer_of(Sketch *d, Node *n)
+{
+    Fusion *f = d->fusion;
+    Value *v = value_of(f, n);
+
+    if (v->buffer)
+        return v->buffer;
+    if (n->op == OP_INPUT)
+        return d->routine->inputs.items[n->attrs.port.index];
+    if (n->op == OP_OUTPUT)
+        return d->routine->outputs.items[n->attrs.port.index];
+    if (n->op == OP_STATE || (n->op == OP_WRITE && !v->deferred))
+        return f->program->states.items[n->attrs.port.index];
+    if (v->replaces)
+        return v->buffer = buffer_of(d, v->replaces);
+    v->buffer = buffer_create(f->arena, BUFFER_ACTIVATION, node_label(f->graph, n), v->storage,
+                              n->op == OP_WRITE ? domain_of(n) : n->shape);
+    list_push(f->arena, &d->routine->temporaries, v->buffer);
+    return v->buffer;
+}
+
+static int bind(Sketch *d, Buffer *buffer, Node *before, Node *after)
+{
+    int arg = 0;
+
+    while (arg < d->bindings.count && d->bindings.items[arg].buffer != buffer)
+        arg++;
+    if (arg == d->bindings.count) {
+        list_push(d->fusion->arena, &d->bindings, (Binding){.buffer = buffer});
+        list_push(d->fusion->arena, &d->kernel->args,
+                  (Arg){.dtype = buffer->dtype,
+                        .count = shape_count(buffer->shape),
+                        .constant = buffer->kind == BUFFER_WEIGHT});
+    }
+    if (before) {
+        d->bindings.items[arg].before = before;
+        d->kernel->args.items[arg].read = true;
+    }
+    if (after) {
+        d->bindings.items[arg].after = after;
+        d->kernel->args.items[arg].written = true;
+    }
+    return arg;
+}
+
+int sketch_read(Sketch *d, Node *n)
+{
+    return bind(d, buffer_of(d, n), n, NULL);
+}
+
+int sketch_write(Sketch *d, Node *n)
+{
+    return bind(d, buffer_of(d, n), NULL, n);
+}
+
+/* A weight is named after the first checkpoint tensor in its recipe. */
+static const char *weight_name(Fusion *f, Node *recipe)
+{
+    const Node *n = recipe;
+    int joined = 0;
+
+    while (n->from_weight && n->op != OP_WEIGHT) {
+        int i = 0;
+
+        joined += n->op == OP_CONCAT;
+        while (!n->inputs[i] || !n->inputs[i]->from_weight)
+            i++;
+        n = n->inputs[i];
+    }
+    return arena_format(f->arena, "%s%s", node_label(f->graph, n), joined ? " ..." : "");
+}
+
+int sketch_weight(Sketch *d, Node *n, DType storage)
+{
+    Fusion *f = d->fusion;
+    Node *recipe = without_reshape(build_cast(f->graph, without_reshape(n), storage));
+    void **buffer = table_slot(f->arena, &f->weights, &recipe->id, sizeof recipe->id);
+
+    if (!*buffer) {
+        Buffer *b =
+            buffer_create(f->arena, BUFFER_WEIGHT, weight_name(f, recipe), storage, recipe->shape);
+
+        b->recipe = recipe;
+        list_push(f->arena, &f->program->weights, b);
+        *buffer = b;
+    }
+    return bind(d, *buffer, recipe, NULL);
+}
+
+/* The accumulator that holds this element of one of the segment's products. */
+static const Expr *accumulator(Sketch *d, const Node *product, const Expr *index)
+{
+    ExprPool *p = &d->fusion->exprs;
+    const Block *b = d->block;
+    const int64_t column = index_evaluate(index, (int64_t[VAR_COUNT]){0});
+    const int lanes = d->kernel->product.chunk_width / b->source_count;
+    int source = 0;
+
+    while (b->sources[source].product != product || first_column(&b->sources[source]) != column) {
+        source++;
+        ASSERT(source < b->source_count);
+    }
+    return expr_product(p, product->dtype,
+                        index_affine(p, index_var(p, VAR_LANE, lanes), b->source_count, source));
+}
+
+static const Expr *sketch_leaf(Lowering *l, Node *n, const Expr *index)
+{
+    Sketch *d = l->context;
+    Fusion *f = d->fusion;
+
+    if (n->entry != STATIC && d->group && value_of(f, n)->group == d->group)
+        return is_product(n) ? accumulator(d, n, index) : lower_definition(l, n, index);
+
+    const int arg = n->entry == STATIC ? sketch_weight(d, n, weight_storage(f, n, l->table))
+                                       : sketch_read(d, n);
+    return expr_load(&f->exprs, arg, d->kernel->args.items[arg].dtype, index);
+}
+
+Lowering sketch_lowering(Sketch *d, Body *body)
+{
+    return (Lowering){.fusion = d->fusion, .leaf = sketch_leaf, .context = d, .body = body};
+}
+
+void sketch_finish(Sketch *d, const Lowering *l)
+{
+    for (int i = 0; i < l->visited.count; i++) {
+        Node *n = l->visited.items[i];
+
+        if (n->entry != STATIC && !is_transparent(n) && !ops[n->op].is_root)
+            list_push(d->fusion->arena, &d->fused, n);
+    }
+}
+
+static void add_store(Sketch *d, Body *body, Store store)
+{
+    if (store.guard && store.guard->kind == EX_CONST) {
+        if (!store.guard->value.i)
+            return;
+        store.guard = NULL;
+    }
+    d->kernel->faults |= store.fault != 0;
+    list_push(d->fusion->arena, &body->stores, store);
+}
+
+static void store_update(Sketch *d, Lowering *l, Node *n, const Expr *index, bool per_row)
+{
+    Fusion *f = d->fusion;
+    Update u = lower_update(l, n, index);
+    const int arg = bind(d, buffer_of(d, n), without_reshape(n->inputs[SCATTER_X]), n);
+
+    if (!n->attrs.scatter.replaces)
+        u.value = expr_binary(&f->exprs, n->attrs.scatter.combine,
+                              expr_load(&f->exprs, arg, n->dtype, u.index), u.value);
+    add_store(d, l->body, (Store){arg, 0, u.index, u.value, u.applies, per_row});
+    add_store(d, l->body, (Store){NO_ARG, fault_code(f, n), NULL, NULL, u.faults, per_row});
+    list_push(f->arena, &d->fused, n);
+}
+
+static bool is_read_elsewhere(const Fusion *f, const Node *n)
+{
+    const Value *v = value_of(f, n);
+
+    for (int i = 0; i < v->readers.count; i++)
+        if (value_of(f, v->readers.items[i])->group != v->group)
+            return true;
+    return v->replaced;
+}
+
+void sketch_stores(Sketch *d, Lowering *l, const Block *b, const Expr *element, const Expr *row)
+{
+    Fusion *f = d->fusion;
+
+    l->element = element;
+    for (int i = 0; i < b->members.count; i++) {
+        Node *n = b->members.items[i];
+        const bool per_row = shape_count(domain_of(n)) != b->count;
+        const Expr *index = per_row ? row : element;
+
+        if (n->op == OP_SCATTER) {
+            store_update(d, l, n, index, per_row);
+        } else if (n->op == OP_REQUIRE) {
+            const Expr *holds = lower(l, n, index);
+
+            add_store(d, l->body,
+                      (Store){NO_ARG, fault_code(f, n), NULL, NULL,
+                              expr_map(&f->exprs, FN_NOT, &holds), per_row});
+        } else if (ops[n->op].is_root || is_read_elsewhere(f, n)) {
+            const Expr *value = lower(l, n, index);
+
+            add_store(d, l->body, (Store){sketch_write(d, n), 0, index, value, NULL, per_row});
+        }
+    }
+}
+
+const Expr *chunked_index(ExprPool *p, int64_t count, int lanes)
+{
+    return index_join(p, index_var(p, VAR_CHUNK, count / lanes), lanes,
+                      index_var(p, VAR_LANE, lanes));
+}
+
+/* Divides a domain into rows of `width`, or without one, of its last axes. Returns the index of an
+ * element. */
+static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width, bool has_folds)
+{
+    ExprPool *p = &f->exprs;
+    const Target *target = &f->options->target;
+    const int64_t count = shape_count(shape);
+
+    if (!width) {
+        width = 1;
+        while (shape.rank && width < target_lanes(target))
+            width *= shape.dims[--shape.rank];
+    }
+    body->lanes = lanes_for(width, target_lanes(target));
+    while (target->kind == TARGET_CUDA && has_folds && body->lanes > 1 &&
+           count / body->lanes < BUSY_THREADS)
+        body->lanes /= 2;
+    body->rows = count / width;
+    body->chunks = width / body->lanes;
+    return index_join(p, index_var(p, VAR_ROW, body->rows), width,
+                      chunked_index(p, width, body->lanes));
+}
+
+static void sketch_rows(Sketch *d, const Block *b)
+{
+    Fusion *f = d->fusion;
+    Body *body = &d->kernel->body;
+    Lowering l = sketch_lowering(d, body);
+    const Shape shape = b->width ? SHAPE(b->count) : domain_of(b->members.items[0]);
+    bool has_folds = false;
+
+    for (int i = 0; i < b->members.count; i++)
+        has_folds |= value_of(f, b->members.items[i])->has_folds;
+
+    const Expr *element = shape_body(f, body, shape, b->width, has_folds);
+    sketch_stores(d, &l, b, element, index_var(&f->exprs, VAR_ROW, body->rows));
+    sketch_finish(d, &l);
+}
+
+static int compare_ids(const void *left, const void *right)
+{
+    return (*(Node *const *)left)->id - (*(Node *const *)right)->id;
+}
+
+static Sketch begin(Fusion *f, Routine *routine, Group *group)
+{
+    return (Sketch){
+        .fusion = f, .routine = routine, .group = group, .kernel = arena_new(f->arena, Kernel)};
+}
+
+static void commit(Sketch *d, const Node *origin)
+{
+    Arena *a = d->fusion->arena;
+    const ExprList all = kernel_expressions(a, d->kernel);
+    Command *c = arena_new(a, Command);
+
+    if (d->kernel->kind == KERNEL_ROWS && !d->kernel->body.stores.count)
+        return; /* a requirement that always holds */
+    for (int i = 0; i < all.count; i++)
+        d->kernel->faults |= all.items[i]->faults;
+    *c = (Command){.kernel = d->kernel, .bindings = d->bindings.items, .loc = origin->loc};
+    if (d->fused.count)
+        qsort(d->fused.items, (size_t)d->fused.count, sizeof(Node *), compare_ids);
+    for (int i = 0; i < d->fused.count; i++)
+        if (i == 0 || d->fused.items[i] != d->fused.items[i - 1])
+            list_push(a, &c->fused, d->fused.items[i]);
+    list_push(a, &d->routine->commands, c);
+}
+
+/* Copies the stored or static value `x` to `to`. */
+static void add_copy(Fusion *f, Routine *routine, Node *x, Buffer *to, const Node *origin)
+{
+    Sketch d = begin(f, routine, NULL);
+    Body *body = &d.kernel->body;
+    Lowering l = sketch_lowering(&d, body);
+    const Expr *index = shape_body(f, body, to->shape, 0, false), *value = lower(&l, x, index);
+
+    add_store(&d, body, (Store){.arg = bind(&d, to, NULL, x), .index = index, .value = value});
+    commit(&d, origin);
+}
+
+void add_commands(Fusion *f, Routine *routine, GroupList groups)
+{
+    for (int i = 0; i < groups.count; i++) {
+        Group *group = groups.items[i];
+        Sketch d = begin(f, routine, group);
+        Node *first = group->head ? group->head : group->blocks.items[0]->members.items[0];
+
+        if (first->op == OP_SCATTER && !value_of(f, first)->replaces)
+            add_copy(f, routine, without_reshape(first->inputs[SCATTER_X]), buffer_of(&d, first),
+                     first);
+        if (group->head)
+            sketch_family(&d);
+        else
+            sketch_rows(&d, group->blocks.items[0]);
+        commit(&d, first);
+    }
+    for (int i = 0; i < f->graph->roots.count; i++) {
+        Node *n = f->graph->roots.items[i];
+
+        if (&f->graph->entries.items[n->entry] == routine->entry && value_of(f, n)->deferred &&
+            value_of(f, n)->group)
+            add_copy(f, routine, n, f->program->states.items[n->attrs.port.index], n);
+    }
+}

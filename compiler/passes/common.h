@@ -1,0 +1,103 @@
+/* The passes, and the questions that several of them ask of a node. */
+#ifndef INGOT_PASSES_COMMON_H
+#define INGOT_PASSES_COMMON_H
+
+#include "base/checked.h"
+#include "passes/passes.h"
+
+typedef void Pass(Graph *g, const PassOptions *options);
+
+Pass simplify, expand_scatters, expand_attention, route_experts, lower_convolutions,
+    sink_transposes, fold_scales, slice_weights, quantize_weights, align_operands, split_reductions;
+
+Program *fuse(Graph *g, const PassOptions *options);
+
+/* A view, or a widening of 16-bit floats: reading through it costs nothing. */
+static inline bool is_transparent(const Node *n)
+{
+    return ops[n->op].is_view ||
+           (node_is_map(n, FN_CAST) && n->dtype == DT_F32 && dtype_is_half(n->inputs[0]->dtype));
+}
+
+/* Runs as a product kernel. A convolution in groups is a loop in a row kernel instead. */
+static inline bool is_product(const Node *n)
+{
+    return n->entry != STATIC &&
+           (n->op == OP_CONTRACT || (n->op == OP_CONV && n->attrs.window.groups == 1));
+}
+
+/* Has a kernel family of its own. */
+static inline bool is_heavy(const Node *n)
+{
+    return is_product(n) ||
+           (n->entry != STATIC && (n->op == OP_ATTENTION || n->op == OP_SCAN || n->op == OP_SORT));
+}
+
+/* The type that the operands of a product or attention are rounded to. */
+static inline DType operand_type(const PassOptions *options, const Node *n)
+{
+    return n->dtype == DT_F32 ? options->storage : n->dtype;
+}
+
+static inline bool uses_tensor_cores(const PassOptions *options, const Node *n)
+{
+    return options->target.kind == TARGET_CUDA && dtype_is_half(operand_type(options, n));
+}
+
+static inline Node *without_reshape(Node *n)
+{
+    return n->op == OP_RESHAPE ? n->inputs[0] : n;
+}
+
+static inline Node *without_views(Node *n)
+{
+    while (is_transparent(n))
+        n = n->inputs[0];
+    return n;
+}
+
+static inline bool node_listed(NodeList list, const Node *n)
+{
+    for (int i = 0; i < list.count; i++)
+        if (list.items[i] == n)
+            return true;
+    return false;
+}
+
+/* The greatest power of two, up to `limit`, that divides `count`. */
+static inline int lanes_for(int64_t count, int limit)
+{
+    return (int)gcd64(count, limit);
+}
+
+/* Its sizes, type and scale. */
+Attention attention_problem(const PassOptions *options, const Node *n);
+
+/* With zeros at the end of its last axis. */
+Node *pad_to_multiple(Graph *g, Node *x, int64_t multiple);
+
+/* A product's `b` when it is prepared while compiling: a stack of matrices, of which each batch
+ * uses its own, the only one, or the one that a gather picks. */
+typedef struct {
+    Node *stack;  /* static [matrices, n, k]; NULL if `b` is no weight */
+    Node *gather; /* or NULL */
+} Matrices;
+
+Matrices matrices_of(Graph *g, const Node *product);
+
+/* `product` again, with another stack of the same number of matrices. */
+Node *with_matrices(Graph *g, const Node *product, Node *a, Node *stack);
+
+/* The parts of a static value that is quantized along its last axis. */
+typedef struct {
+    int bits; /* 0 if it is not */
+    int64_t group;
+    Node *parts[3]; /* codes, scales and zeros (or NULL), with the value's leading axes */
+} Quantized;
+
+Quantized quantized_parts(Graph *g, Node *n);
+
+/* Those of a product's stack of matrices, which align_operands may have padded. */
+Quantized quantized_operand(Graph *g, const Node *product);
+
+#endif

@@ -1,0 +1,79 @@
+/* Turns a routed contraction into a batched one whose matrices a gather picks, which a product
+ * kernel follows without copying them.
+ *
+ * A few rows are each a batch of their own. Many are first grouped by expert into tiles, on the
+ * device. There are enough tiles for any routing, so no row is dropped. */
+#include "passes/common.h"
+
+enum { LEAST_TILE = 16, GREATEST_TILE = 128 };
+
+static Node *integer(Graph *g, int64_t value)
+{
+    return build_fill(g, DT_I32, (Shape){0}, (Scalar){.i = value});
+}
+
+static Node *take(Graph *g, Node *x, Node *index, bool checked)
+{
+    return build_gather(g, x, &index, 1, checked);
+}
+
+static Node *count_true(Graph *g, Node *x)
+{
+    return build_cast(g, x, DT_I32);
+}
+
+static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
+{
+    const int64_t rows = x->shape.dims[0], experts = w->shape.dims[0];
+    int64_t tile = LEAST_TILE;
+
+    while (tile < GREATEST_TILE && tile * experts < rows)
+        tile *= 2;
+
+    const int64_t tiles = (rows + experts * (tile - 1)) / tile;
+    Node *row = build_iota(g, DT_I32, SHAPE(rows), 0), *size = integer(g, tile);
+    Node *chosen =
+        build_binary(g, FN_EQ, build_iota(g, expert->dtype, SHAPE(experts, 1), 0), expert);
+    Node *seen = build_scan(g, FN_ADD, count_true(g, chosen), 1);
+    Node *counts = build_reshape(g, build_slice(g, seen, 1, rows - 1, 1, 1), SHAPE(experts));
+    Node *needed =
+        build_binary(g, FN_DIV, build_binary(g, FN_ADD, counts, integer(g, tile - 1)), size);
+    Node *ends = build_scan(g, FN_ADD, needed, 0);
+
+    /* A row's slot is its expert's first, plus the number of earlier rows with that expert. */
+    Node *first = build_binary(g, FN_MUL, build_binary(g, FN_SUB, ends, needed), size);
+    Node *rank = build_gather(g, seen, (Node *[]){expert, row}, 2, true);
+    Node *slot = build_binary(g, FN_ADD, take(g, first, expert, false), rank);
+    slot = build_binary(g, FN_MAX, build_binary(g, FN_SUB, slot, integer(g, 1)), integer(g, 0));
+
+    /* Empty slots compute row 0 again, and empty tiles use the last expert. */
+    Node *source = build_scatter(g, build_fill(g, DT_I32, SHAPE(tiles * tile), (Scalar){0}), row,
+                                 NULL, &slot, 1, (ScatterMode){.replaces = true, .unique = true});
+    Node *passed = build_binary(g, FN_LE, ends, build_iota(g, DT_I32, SHAPE(tiles, 1), 0));
+    Node *owner = build_reshape(g, build_reduce(g, FN_ADD, count_true(g, passed), 1), SHAPE(tiles));
+
+    x = build_reshape(g, take(g, x, source, false), SHAPE(tiles, tile, x->shape.dims[1]));
+    x = build_contract(g, x, take(g, w, owner, false));
+    return take(g, build_reshape(g, x, SHAPE(tiles * tile, w->shape.dims[1])), slot, false);
+}
+
+static Node *route(Graph *g, void *context, const Node *old, Node *n)
+{
+    (void)context, (void)old;
+    if (n->op != OP_ROUTED || n->entry == STATIC)
+        return n;
+
+    Node *x = n->inputs[0], *w = n->inputs[1], *expert = n->inputs[2];
+    const int64_t rows = x->shape.dims[0];
+    if (rows > w->shape.dims[0])
+        return grouped(g, x, w,
+                       dtype_bytes(expert->dtype) < 4 ? build_cast(g, expert, DT_I32) : expert);
+    x = build_reshape(g, x, SHAPE(rows, 1, x->shape.dims[1]));
+    return build_reshape(g, build_contract(g, x, take(g, w, expert, true)), n->shape);
+}
+
+void route_experts(Graph *g, const PassOptions *options)
+{
+    (void)options;
+    graph_rewrite(g, route, NULL);
+}

@@ -1,0 +1,135 @@
+/* Chooses layouts by moving transposes toward the outputs, until they cancel or meet something
+ * that reads through them. Values thus keep the order in which their producer makes them: between
+ * convolutions, channels come last whatever order the model was written in. */
+#include "passes/common.h"
+
+static bool is_moving(const Node *x)
+{
+    return x->op == OP_TRANSPOSE && x->entry != STATIC;
+}
+
+/* The value that gives `x` when transposed by `order`. */
+static Node *untransposed(Graph *g, Node *x, const int *order)
+{
+    int inverse[MAX_RANK] = {0};
+    Shape shape = x->shape;
+
+    for (int i = 0; i < shape.rank; i++) {
+        inverse[order[i]] = i;
+        shape.dims[order[i]] = x->shape.dims[i];
+    }
+    if (x->op == OP_BROADCAST)
+        return build_broadcast(g, build_transpose(g, x->inputs[0], inverse), shape);
+    return build_transpose(g, x, inverse);
+}
+
+/* A map or a concatenation follows a transpose unless that would transpose another operand. */
+static Node *sink_through_all(Graph *g, Node *n)
+{
+    Node **inputs = arena_array(g->arena, Node *, n->input_count), like = *n;
+    const int *order = NULL;
+
+    for (int i = 0; i < n->input_count && !order; i++)
+        order = is_moving(n->inputs[i]) ? n->inputs[i]->attrs.order : NULL;
+    if (!order)
+        return n;
+    for (int i = 0; i < n->input_count; i++) {
+        inputs[i] = untransposed(g, n->inputs[i], order);
+        if (is_moving(inputs[i]) && without_views(inputs[i])->op != OP_INPUT)
+            return n;
+    }
+    if (n->op == OP_CONCAT)
+        like.attrs.axis = order[n->attrs.axis];
+    return build_transpose(g, build_like(g, &like, inputs), order);
+}
+
+static Node *sink_through_one(Graph *g, Node *n)
+{
+    const int *order = n->inputs[0]->attrs.order;
+    Node *x = n->inputs[0]->inputs[0], like = *n;
+
+    for (int i = 0; i < n->shape.rank; i++)
+        like.shape.dims[order[i]] = n->shape.dims[i];
+    if (n->op == OP_SLICE)
+        like.attrs.slice.axis = order[n->attrs.slice.axis];
+    else if (n->op == OP_REDUCE)
+        like.attrs.fold.axis = order[n->attrs.fold.axis];
+    if (n->op != OP_PAD)
+        return build_transpose(g, build_like(g, &like, &x), order);
+
+    const int axis = n->attrs.pad.axis;
+    const int64_t added = n->shape.dims[axis] - n->inputs[0]->shape.dims[axis];
+    return build_transpose(g,
+                           build_pad(g, x, order[axis], n->attrs.pad.before,
+                                     added - n->attrs.pad.before, n->attrs.pad.value),
+                           order);
+}
+
+/* For each axis of a reshape, the transpose's source axis at which the run of axes that it is cut
+ * from begins. False if a run's axes are not neighbours in the source. */
+static bool find_origins(const Node *n, int *origins)
+{
+    const Node *t = n->inputs[0];
+    const Shape source = t->inputs[0]->shape;
+    int64_t covered = 1, made = 1;
+    int next = 0, origin = -1, last = -1;
+
+    for (int i = 0; i < n->shape.rank; i++) {
+        const bool starts_run = covered == made;
+
+        made *= n->shape.dims[i];
+        for (bool first = starts_run; covered < made; next++) {
+            const int axis = t->attrs.order[next];
+
+            if (t->shape.dims[next] == 1)
+                continue;
+            if (!first && (axis < last || shape_span(source, last + 1, axis) != 1))
+                return false;
+            origin = first ? axis : origin;
+            last = axis;
+            first = false;
+            covered *= t->shape.dims[next];
+        }
+        origins[i] = origin;
+    }
+    return true;
+}
+
+static Node *sink_through_reshape(Graph *g, Node *n)
+{
+    int origins[MAX_RANK] = {0}, order[MAX_RANK] = {0};
+    Shape shape = n->shape;
+
+    if (!find_origins(n, origins))
+        return n;
+    for (int i = 0; i < shape.rank; i++) {
+        for (int j = 0; j < shape.rank; j++)
+            order[i] += origins[j] < origins[i] || (origins[j] == origins[i] && j < i);
+        shape.dims[order[i]] = n->shape.dims[i];
+    }
+    return build_transpose(g, build_reshape(g, n->inputs[0]->inputs[0], shape), order);
+}
+
+static Node *sink(Graph *g, void *context, const Node *old, Node *n)
+{
+    (void)context, (void)old;
+    switch (n->op) {
+    case OP_MAP:
+    case OP_CONCAT:
+        return sink_through_all(g, n);
+    case OP_SLICE:
+    case OP_PAD:
+    case OP_REDUCE:
+        return is_moving(n->inputs[0]) ? sink_through_one(g, n) : n;
+    case OP_RESHAPE:
+        return is_moving(n->inputs[0]) ? sink_through_reshape(g, n) : n;
+    default:
+        return n;
+    }
+}
+
+void sink_transposes(Graph *g, const PassOptions *options)
+{
+    (void)options;
+    graph_rewrite(g, sink, NULL);
+}

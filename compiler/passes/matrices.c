@@ -1,0 +1,129 @@
+/* Recognises the weights of a product, dense or quantized. */
+#include "passes/common.h"
+
+Matrices matrices_of(Graph *g, const Node *product)
+{
+    Node *b = product->inputs[1];
+
+    if (b->entry == STATIC && product->op == OP_CONV)
+        return (Matrices){
+            .stack = build_reshape(g, b, SHAPE(1, b->shape.dims[0], shape_stride(b->shape, 0)))};
+    if (product->op == OP_CONV)
+        return (Matrices){0};
+    if (b->op == OP_GATHER && b->input_count == 2 && b->inputs[0]->entry == STATIC &&
+        b->inputs[0]->shape.rank == 3 && b->entry != STATIC)
+        return (Matrices){b->inputs[0], b};
+    if (b->entry != STATIC)
+        return (Matrices){0};
+    if (b->op == OP_BROADCAST && shape_stride(b->shape, 0) == node_count(b->inputs[0]) &&
+        b->inputs[0]->shape.dims[0] == 1)
+        return (Matrices){.stack = b->inputs[0]};
+    return (Matrices){.stack = b};
+}
+
+Node *with_matrices(Graph *g, const Node *product, Node *a, Node *stack)
+{
+    const Matrices old = matrices_of(g, product);
+    Shape shape = stack->shape;
+
+    if (product->op == OP_CONV) {
+        shape = product->inputs[1]->shape;
+        shape.dims[0] = stack->shape.dims[1];
+        return build_like(g, product, (Node *[]){a, build_reshape(g, stack, shape)});
+    }
+    if (old.gather)
+        return build_contract(g, a,
+                              build_like(g, old.gather, (Node *[]){stack, old.gather->inputs[1]}));
+    shape.dims[0] = a->shape.dims[0];
+    return build_contract(g, a, build_broadcast(g, stack, shape));
+}
+
+static bool same_format(const Quantized *a, const Quantized *b)
+{
+    return a->bits == b->bits && a->group == b->group && !a->parts[2] == !b->parts[2];
+}
+
+static Quantized concatenated(Graph *g, Node *n)
+{
+    Quantized *each = arena_array(g->arena, Quantized, n->input_count);
+    Node **parts = arena_array(g->arena, Node *, n->input_count);
+
+    for (int i = 0; i < n->input_count; i++) {
+        each[i] = quantized_parts(g, n->inputs[i]);
+        if (!each[i].bits || !same_format(&each[0], &each[i]))
+            return (Quantized){0};
+    }
+
+    Quantized q = each[0];
+    for (int part = 0; part < 3 && q.parts[part]; part++) {
+        for (int i = 0; i < n->input_count; i++)
+            parts[i] = each[i].parts[part];
+        q.parts[part] = build_concat(g, parts, n->input_count, n->attrs.axis);
+    }
+    return q;
+}
+
+/* The padding gets codes that stand for some finite number, and meets zeros in the other operand.
+ */
+static Quantized padded(Graph *g, Quantized q, int64_t length)
+{
+    if (shape_last(q.parts[1]->shape) == 1)
+        q.group = max64(q.group, length);
+    for (int part = 0; part < 3 && q.parts[part]; part++) {
+        Node *x = q.parts[part];
+        const int64_t wanted = part ? ceil_div(length, q.group) : length;
+
+        q.parts[part] = build_pad(g, x, -1, 0, wanted - shape_last(x->shape), (Scalar){0});
+    }
+    return q;
+}
+
+static bool keeps_rows(const Node *n)
+{
+    const int last = n->shape.rank - 1;
+
+    if (shape_last(n->shape) != shape_last(n->inputs[0]->shape) || last < 0)
+        return false;
+    if (n->op == OP_TRANSPOSE)
+        return n->attrs.order[last] == last;
+    return n->op != OP_SLICE || n->attrs.slice.axis != last;
+}
+
+Quantized quantized_parts(Graph *g, Node *n)
+{
+    if (n->op == OP_DEQUANTIZE)
+        return (Quantized){
+            n->attrs.quant.bits, n->attrs.quant.group, {n->inputs[0], n->inputs[1], n->inputs[2]}};
+    if (n->op == OP_CONCAT && n->attrs.axis < n->shape.rank - 1)
+        return concatenated(g, n);
+
+    const bool converts = node_is_map(n, FN_CAST) && dtype_is_float(n->dtype);
+    if (!converts && !(ops[n->op].is_view && keeps_rows(n)))
+        return (Quantized){0};
+
+    Quantized q = quantized_parts(g, n->inputs[0]);
+    for (int part = 0; part < 3 && q.parts[part] && !converts; part++) {
+        Node like = *n;
+
+        like.shape.dims[n->shape.rank - 1] = shape_last(q.parts[part]->shape);
+        q.parts[part] = build_like(g, &like, &q.parts[part]);
+    }
+    return q;
+}
+
+Quantized quantized_operand(Graph *g, const Node *product)
+{
+    Node *stack = matrices_of(g, product).stack;
+
+    if (!stack || product->op != OP_CONTRACT)
+        return (Quantized){0};
+
+    const Node *a = product->inputs[0];
+    const bool aligned = stack->op == OP_PAD && a->op == OP_PAD && stack->attrs.pad.axis == 2 &&
+                         a->attrs.pad.axis == 2 && !a->attrs.pad.before && !a->attrs.pad.value.i &&
+                         !stack->attrs.pad.before &&
+                         shape_last(a->inputs[0]->shape) == shape_last(stack->inputs[0]->shape);
+    const Quantized q = quantized_parts(g, aligned ? stack->inputs[0] : stack);
+
+    return aligned && q.bits ? padded(g, q, shape_last(stack->shape)) : q;
+}

@@ -1,0 +1,62 @@
+/* Gives the operands of products and attention the form that their kernels load: rows of whole
+ * 16-byte chunks, and on tensor cores, the operands' 16-bit type. */
+#include "passes/common.h"
+
+enum { CHUNK_BITS = 128 };
+
+Node *pad_to_multiple(Graph *g, Node *x, int64_t multiple)
+{
+    const int64_t length = shape_last(x->shape);
+
+    return build_pad(g, x, -1, 0, round_up(length, multiple) - length, (Scalar){0});
+}
+
+/* Fusion can store a computed f32 value in any type. Anything else has a type of its own. */
+static Node *in_type(Graph *g, Node *x, DType type)
+{
+    const Node *source = without_views(x);
+    const bool fixed = source->dtype != DT_F32 || !source->input_count || source->op == OP_SCATTER;
+
+    if (x->entry == STATIC || !fixed || source->dtype == type)
+        return x;
+    return build_cast(g, build_cast(g, x, type), x->dtype);
+}
+
+static Node *align_product(Graph *g, const PassOptions *options, Node *n)
+{
+    const bool narrow = uses_tensor_cores(options, n);
+    const DType type = operand_type(options, n);
+    Node *stack = n->op == OP_CONTRACT ? matrices_of(g, n).stack : NULL;
+    const int bits = stack ? quantized_parts(g, stack).bits : 0;
+    const int64_t multiple = bits ? CHUNK_BITS / bits : narrow ? CHUNK_BITS / 16 : 1;
+    Node *a = pad_to_multiple(g, n->inputs[0], multiple);
+
+    if (narrow)
+        a = in_type(g, a, type);
+    if (stack)
+        return with_matrices(g, n, a, pad_to_multiple(g, stack, multiple));
+
+    Node *b = pad_to_multiple(g, n->inputs[1], multiple);
+    return build_like(g, n, (Node *[]){a, narrow ? in_type(g, b, type) : b});
+}
+
+static Node *align(Graph *g, void *context, const Node *old, Node *n)
+{
+    const PassOptions *options = context;
+    Node *inputs[ATTENTION_OPERANDS];
+
+    (void)old;
+    if (is_product(n))
+        return align_product(g, options, n);
+    if (n->op != OP_ATTENTION || n->entry == STATIC || !uses_tensor_cores(options, n))
+        return n;
+    for (int i = 0; i < ATTENTION_OPERANDS; i++)
+        inputs[i] =
+            i <= ATTENTION_V ? in_type(g, n->inputs[i], operand_type(options, n)) : n->inputs[i];
+    return build_like(g, n, inputs);
+}
+
+void align_operands(Graph *g, const PassOptions *options)
+{
+    graph_rewrite(g, align, (void *)options);
+}

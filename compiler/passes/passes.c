@@ -1,0 +1,38 @@
+#include "passes/common.h"
+
+static const struct {
+    const char *name;
+    Pass *run;
+} passes[] = {
+    {"source", NULL},
+    {"simplify", simplify},
+    {"scatters", expand_scatters},
+    {"attention", expand_attention},
+    {"experts", route_experts},
+    {"layout", sink_transposes},
+    {"scales", fold_scales},
+    {"convolutions", lower_convolutions},
+    {"slices", slice_weights},
+    {"quantize", quantize_weights},
+    {"reductions", split_reductions},
+    {"simplify", simplify},
+    {"operands", align_operands},
+};
+
+Program *passes_run(Graph *g, const PassOptions *options)
+{
+    graph_collect(g);
+    for (int i = 0; i < COUNT(passes); i++) {
+        if (passes[i].run)
+            passes[i].run(g, options);
+        /* Dump first: a broken graph is the one worth reading. */
+        if (options->dump) {
+            Writer w = {.arena = g->arena};
+
+            graph_dump(&w, g);
+            options->dump(options->dump_context, i, passes[i].name, writer_text(&w));
+        }
+        graph_verify(g, passes[i].name);
+    }
+    return fuse(g, options);
+}

@@ -1,0 +1,73 @@
+/* Folds a convolution's per-channel scales and shifts, such as a batch norm, into its weights and
+ * one bias. */
+#include "passes/common.h"
+
+/* The vector that `x` repeats along all but its last axis, if it is static; else NULL. */
+static Node *channel_vector(Graph *g, Node *x)
+{
+    Node *core = x->op == OP_BROADCAST ? x->inputs[0] : x;
+    const int64_t channels = shape_last(x->shape);
+
+    if (x->entry != STATIC || node_count(core) != channels || shape_last(core->shape) != channels)
+        return NULL;
+    return build_reshape(g, core, SHAPE(channels));
+}
+
+static bool is_foldable(const Node *x)
+{
+    return x->op == OP_CONV && x->entry != STATIC && x->inputs[1]->entry == STATIC &&
+           x->dtype == DT_F32;
+}
+
+static Node *scaled(Graph *g, const Node *conv, Fn fn, Node *vector)
+{
+    Node *w = conv->inputs[1];
+    Shape column = w->shape;
+
+    for (int i = 1; i < column.rank; i++)
+        column.dims[i] = 1;
+    w = build_binary(g, fn, w, build_reshape(g, vector, column));
+    return build_like(g, conv, (Node *[]){conv->inputs[0], w});
+}
+
+/* Whether one operation alone uses the result of `old`'s dynamic operand. */
+static bool is_sole_user(const NodeList *users, const Node *old)
+{
+    for (int i = 0; i < old->input_count; i++)
+        if (old->inputs[i]->entry != STATIC && users[old->inputs[i]->id].count > 1)
+            return false;
+    return true;
+}
+
+/* Keeps each chain in the form conv, or conv + bias. A convolution with other users gets its bias
+ * in the other order, which ends the chain. */
+static Node *fold(Graph *g, void *users, const Node *old, Node *n)
+{
+    const Fn fn = n->op == OP_MAP ? n->attrs.fn : FN_COUNT;
+    const bool scales = fn == FN_MUL || fn == FN_DIV;
+
+    if (!scales && fn != FN_ADD && fn != FN_SUB)
+        return n;
+
+    const int side = (fn == FN_ADD || fn == FN_MUL) && n->inputs[0]->entry == STATIC;
+    Node *x = n->inputs[side], *vector = channel_vector(g, n->inputs[!side]);
+    const bool biased = node_is_map(x, FN_ADD) && is_foldable(x->inputs[0]);
+    Node *conv = biased ? x->inputs[0] : x, *bias = biased ? channel_vector(g, x->inputs[1]) : NULL;
+    if (!vector || !is_foldable(conv) || (biased && !bias))
+        return n;
+    if (!is_sole_user(users, old))
+        return fn == FN_ADD ? build_binary(g, FN_ADD, vector, x) : n;
+    if (scales)
+        conv = scaled(g, conv, fn, vector);
+    if (bias)
+        bias = build_binary(g, fn, bias, vector);
+    else if (!scales)
+        bias = fn == FN_SUB ? build_unary(g, FN_NEG, vector) : vector;
+    return bias ? build_binary(g, FN_ADD, conv, bias) : conv;
+}
+
+void fold_scales(Graph *g, const PassOptions *options)
+{
+    (void)options;
+    graph_rewrite(g, fold, graph_users(g->arena, g));
+}
