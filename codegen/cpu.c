@@ -126,8 +126,9 @@ static void emit_kernel(Emitter *e, const Kernel *k)
     emit_line(e->writer, "/* %s: %s */", k->name, kernel_summary(e->arena, k));
     emit_blank(e->writer);
     emitters[k->kind](e);
-    emit_line(e->writer, "DEFINE_KERNEL(%s, %" PRId64 ", %" PRId64 ")", k->name,
-              solution_get(e->solution, "units"), solution_get(e->solution, "grain"));
+    emit_line(e->writer, "DEFINE_KERNEL(%s, %" PRId64 ", %" PRId64 ", %" PRId64 ")", k->name,
+              solution_get(e->solution, "units"), solution_get(e->solution, "grain"),
+              e->solution->scratch_bytes);
     emit_blank(e->writer);
 }
 

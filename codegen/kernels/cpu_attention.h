@@ -128,7 +128,7 @@ CPU_FUNCTION void cpu_attention(const Attention *a, const Call *call)
 {
     const int64_t blocks = parts(a->queries, PANEL);
     const int64_t most_rows = greater(a->block_keys, PANEL);
-    char *scratch = call->scratch;
+    Scratch scratch = call->scratch;
     AttentionSpace s;
 
     s.table = take(&scratch, greater(most_rows, a->value_size), sizeof(void *));

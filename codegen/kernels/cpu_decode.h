@@ -149,7 +149,7 @@ CPU_INLINE void decode_query(const Attention *a, const Call *call, const DecodeS
 CPU_FUNCTION void cpu_decode(const Attention *a, const Call *call)
 {
     const int64_t group = a->heads / a->kv_heads;
-    char *scratch = call->scratch;
+    Scratch scratch = call->scratch;
     DecodeSpace s;
 
     s.table = take(&scratch, a->block_keys, sizeof(void *));

@@ -39,7 +39,7 @@ CPU_FUNCTION void cpu_dot(const Dot *d, const Call *call)
     const int64_t panels = parts(d->n, PANEL);
     const int64_t blocks = parts(d->m, d->block_rows);
     const size_t size = (size_t)d->element_bytes;
-    char *scratch = call->scratch;
+    Scratch scratch = call->scratch;
     const void **a = take(&scratch, d->block_rows, sizeof(void *));
     void *a_rows = take(&scratch, d->a_run ? 0 : d->block_rows * d->depth, size);
     void *b_row = take(&scratch, d->b_run ? 0 : d->depth, size);

@@ -33,7 +33,7 @@ CPU_INLINE int64_t gemm_runs(const Gemm *g)
     return g->a_run ? g->depth / g->a_run : 1;
 }
 
-CPU_INLINE GemmSpace gemm_space(const Gemm *g, char *scratch)
+CPU_INLINE GemmSpace gemm_space(const Gemm *g, Scratch scratch)
 {
     GemmSpace s;
 

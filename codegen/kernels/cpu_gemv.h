@@ -195,7 +195,7 @@ CPU_FUNCTION void cpu_gemv(const Gemv *g, const Call *call)
 {
     const Weights *w = &g->weights;
     const int64_t planes = g->m * g->planes;
-    char *scratch = call->scratch;
+    Scratch scratch = call->scratch;
     Vector sums[GEMV_ROWS * PANEL_VECTORS];
     const void *table[GEMV_ROWS];
     GemvRows x;

@@ -25,11 +25,16 @@
 
 enum { CACHE_LINE = 64 };
 
+typedef struct {
+    char *next;
+    int64_t bytes_left;
+} Scratch;
+
 /* One thread's part in a command. */
 typedef struct {
     void *const *args;
     uint32_t *fault;
-    char *scratch;
+    Scratch scratch;
     int64_t first, end; /* units */
 } Call;
 
@@ -63,23 +68,28 @@ CPU_INLINE int64_t parts(int64_t count, int64_t size)
 }
 
 /* Takes room from the thread's scratch. A family's file in compiler/target adds up the same. */
-CPU_INLINE void *take(char **scratch, int64_t count, size_t size)
+CPU_INLINE void *take(Scratch *scratch, int64_t count, size_t size)
 {
-    void *start = *scratch;
+    const int64_t bytes = parts(count * (int64_t)size, CACHE_LINE) * CACHE_LINE;
 
-    *scratch += parts(count * (int64_t)size, CACHE_LINE) * CACHE_LINE;
-    return start;
+    if (bytes > scratch->bytes_left)
+        __builtin_trap();
+    scratch->bytes_left -= bytes;
+    scratch->next += bytes;
+    return scratch->next - bytes;
 }
 
 typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, int64_t first,
                             int64_t end);
 
 /* Defines `name_tasks`, which the thread pool calls, on `name_run`. A task is `grain` units. */
-#define DEFINE_KERNEL(name, units, grain)                                                          \
+#define DEFINE_KERNEL(name, units, grain, scratch_bytes)                                           \
     static void name##_tasks(void *const *args, void *scratch, uint32_t *fault, int64_t first,     \
                              int64_t end)                                                          \
     {                                                                                              \
-        name##_run(&(Call){args, fault, scratch, first * (grain), lesser(end * (grain), units)});  \
+        const Scratch room = {scratch, scratch_bytes};                                             \
+                                                                                                   \
+        name##_run(&(Call){args, fault, room, first * (grain), lesser(end * (grain), units)});     \
     }
 
 /* Defines `Type name(values, count)`, which combines the values in an order that vectorises.

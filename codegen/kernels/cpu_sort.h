@@ -84,7 +84,7 @@ CPU_INLINE const int32_t *sort_radix(const Sort *s, const uint64_t *keys, int32_
 
 CPU_FUNCTION void cpu_sort(const Sort *s, const Call *call)
 {
-    char *scratch = call->scratch;
+    Scratch scratch = call->scratch;
     uint64_t *keys = take(&scratch, s->length, sizeof(uint64_t));
     int32_t *orders = take(&scratch, 2 * s->length, sizeof(int32_t));
 

@@ -1,0 +1,278 @@
+"""The CPU families against NumPy, at sizes that leave every tile and block a remainder."""
+
+import functools
+import platform
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from harness import execute, relative_error
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+
+
+def needs(*programs):
+    return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
+
+
+@dataclass
+class Suite:
+    """Many cases in one model, since a build costs more than a run."""
+
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    inputs: dict = field(default_factory=dict)
+    weights: dict = field(default_factory=dict)
+    cases: list = field(default_factory=list)
+
+    def draw(self, *shape):
+        """Values that f16 and bf16 hold exactly."""
+        return (self.rng.integers(-128, 129, shape) / 64).astype(np.float32)
+
+    def input(self, value):
+        self.inputs[f"x{len(self.inputs)}"] = value
+        return f"x{len(self.inputs) - 1}"
+
+    def weight(self, value):
+        self.weights[f"w{len(self.weights)}"] = value
+        dtype = "" if value.dtype.kind == "f" else f", {type_name(value)}"
+        return f"param(weights.w{len(self.weights) - 1}, {list(value.shape)}{dtype})"
+
+    def expect(self, expression, value):
+        self.cases.append((expression, value))
+
+    @property
+    def source(self):
+        ports = (f"{name}: {type_name(x)}{list(x.shape)}" for name, x in self.inputs.items())
+        names = (f"y{i}" for i in range(len(self.cases)))
+        values = ", ".join(expression for expression, _ in self.cases)
+        return f"entry f({', '.join(ports)}) -> ({', '.join(names)}) {{ return {values} }}"
+
+    def verify(self, outputs, tolerance=2e-6):
+        for i, (expression, value) in enumerate(self.cases):
+            if value.dtype.kind == "f":
+                assert relative_error(outputs[f"y{i}"], value) < tolerance, expression
+            else:
+                assert np.array_equal(outputs[f"y{i}"], value), expression
+
+
+def type_name(x):
+    return "bool" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
+
+
+def add_weight_products(s):
+    for m, n, k in [(1, 150, 67), (3, 33, 200), (7, 70, 19), (155, 90, 2100)]:
+        x, w, bias = s.draw(m, k), s.draw(n, k), s.draw(n)
+        expression = f"relu(affine({s.input(x)}, {s.weight(w)}, {s.weight(bias)}))"
+        s.expect(expression, np.maximum(x.astype(float) @ w.T + bias, 0))
+
+    x, w, expert = s.draw(5, 24), s.draw(3, 20, 24), np.array([2, 0, 1, 2, 2])
+    expression = f"routed({s.input(x)}, {s.weight(w)}, {s.input(expert)})"
+    s.expect(expression, np.einsum("rk,rnk->rn", x, w[expert]))
+
+    for channels in (3, 24):
+        x, w = s.draw(2, 9, 11, channels), s.draw(20, 3, 3, channels)
+        padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2]
+        expression = f"convolve({s.input(x)}, {s.weight(w)}, [2, 1], [1, 1], [1, 1], [1, 1])"
+        s.expect(expression, np.einsum("bhwcij,oijc->bhwo", windows, w))
+
+
+def add_other_products(s):
+    for equation, left, right in [
+        ("bmk,bnk->bmn", (3, 50, 401), (3, 70, 401)),
+        ("km,kn->mn", (37, 41), (37, 66)),
+        ("mk,k->m", (40, 100), (100,)),
+    ]:
+        a, b = s.draw(*left), s.draw(*right)
+        expression = f'einsum("{equation}", {s.input(a)}, {s.input(b)})'
+        s.expect(expression, np.einsum(equation, a, b.astype(float)))
+    for dtype in (np.int16, np.int64, np.float64):
+        a, b = (s.rng.integers(-30000, 30000, (rows, 35)).astype(dtype) for rows in (19, 70))
+        s.expect(f"affine({s.input(a)}, {s.input(b)})", a @ b.T)
+
+
+def add_quantized_products(s):
+    for m, bits, group, k, has_zeros in [
+        (1, 4, 32, 200, True),
+        (1, 8, 300, 300, False),
+        (2, 2, 64, 130, False),
+        (4, 4, 192, 576, False),
+        (1, 4, 20, 90, True),
+        (9, 4, 32, 500, True),
+        (9, 8, 48, 100, False),
+        (9, 2, 16, 100, False),
+    ]:
+        n, groups = 70, -(-k // group)
+        x, scales = s.draw(m, k), s.draw(n, groups)
+        x[0, 0] = 64  # an outlier, which coarsens its neighbours' steps
+        codes = s.rng.integers(0, 2**bits, (n, k), np.uint8)
+        zeros = s.rng.integers(0, 2**bits, (n, groups)).astype(np.float32)
+        zeros = zeros if has_zeros else np.full_like(zeros, 2 ** (bits - 1))
+        w = (codes - zeros.repeat(group, 1)[:, :k]) * scales.repeat(group, 1)[:, :k]
+        parts = f"{s.weight(codes)}, {s.weight(scales)}, {s.weight(zeros) if has_zeros else 'none'}"
+        expression = f"affine({s.input(x)}, dequantize({parts}, {bits}, {group}))"
+        s.expect(expression, x.astype(float) @ w.T)
+
+
+def attention(q, k, v, seen, bias):
+    k, v = (x.astype(float).repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1]) + bias
+    weights = np.where(seen, np.exp(scores), 0)
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    return np.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def add_attention(s):
+    for queries, size, value_size in [(70, 20, 13), (1, 44, 83)]:
+        keys, key, query = 150, np.arange(150), np.arange(queries)[:, None]
+        q, k, v = (
+            s.draw(3, queries, 6, size),
+            s.draw(3, keys, 2, size),
+            s.draw(3, keys, 2, value_size),
+        )
+        operands = f"{s.input(q)}, {s.input(k)}, {s.input(v)}"
+
+        key_mask = s.rng.random((3, keys)) < [[0.7], [0], [0.7]]
+        key_mask[2, :100] = False
+        expected = attention(q, k, v, key_mask[:, None, None], 0)
+        s.expect(f"attention({operands}, key_mask = {s.input(key_mask)})", expected)
+
+        length, offset = np.array([150, 0, 77]), np.array([80, 5, -3 if queries > 1 else 70])
+        bias = s.draw(6, queries, keys)
+        bias[:, :, 3] = -np.inf
+        seen = (key < length[:, None, None, None]) & (key <= offset[:, None, None, None] + query)
+        extras = f"bias = {s.input(bias)}, length = {s.input(length)}, offset = {s.input(offset)}"
+        s.expect(f"attention({operands}, {extras})", attention(q, k, v, seen, bias))
+
+
+def add_rows(s):
+    for shape in [(5, 7), (9, 48), (2, 5003)]:
+        x = s.draw(*shape)
+        powers = np.exp(x.astype(float))
+        s.expect(f"softmax({s.input(x)})", powers / powers.sum(-1, keepdims=True))
+    x = np.full((1, 1 << 18), 0.1, np.float32)
+    name = s.input(x)
+    s.expect(f"sum({name}, -1)", x.astype(float).sum(-1))
+    s.expect(f'scan({name}, "add")', x.astype(float).cumsum(-1))
+
+    x = s.draw(3, 300)
+    x[:, :5] = np.nan, 0.0, -0.0, -np.inf, np.inf
+    ranks = np.nan_to_num(x, nan=11, posinf=10, neginf=-10)
+    s.expect(f"sort_order({s.input(x)})", np.argsort(ranks, kind="stable"))
+    expression = f"sort_order({s.input(x.astype(float))}, descending = true, k = 9)"
+    s.expect(expression, np.argsort(-ranks, kind="stable")[:, :9])
+    x = s.rng.integers(-128, 128, (2, 100), np.int8)
+    expression = f"sort_order({s.input(x)}, descending = true)"
+    s.expect(expression, np.argsort(-x.astype(int), kind="stable"))
+
+
+PARTS = (add_weight_products, add_other_products, add_quantized_products, add_attention, add_rows)
+
+
+@functools.cache
+def suite_of(*parts):
+    s = Suite()
+    for add in parts:
+        add(s)
+    return s
+
+
+def use_cc(compiler, command, flags=""):
+    """The flags come last, so they override Ingot's."""
+    script = compiler.fresh("cc")
+    script.write_text(f'#!/bin/sh\nexec {command} "$@" {flags}\n')
+    script.chmod(0o755)
+    compiler.env["CC"] = str(script)
+
+
+def build(compiler, s, *flags):
+    return compiler.build(s.source, *flags, weights=s.weights)
+
+
+def test_every_family_is_right_and_the_same_at_any_thread_count(compiler):
+    s = suite_of(*PARTS)
+    program = build(compiler, s)
+    families = {kernel["solutions"][0].split()[0] for kernel in program.plan["kernels"]}
+    names = ("rows", "scan", "sort", "gemm", "gemv", "dot", "attention", "decode")
+    assert families == {f"cpu_{name}" for name in names}
+
+    alone = program.run(s.inputs, "--threads", 1)
+    s.verify(alone)
+    for threads in (2, 3, 7, 61):
+        for name, value in program.run(s.inputs, "--threads", threads).items():
+            assert value.tobytes() == alone[name].tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 6e-4), ("bf16", 5e-3)])
+def test_narrow_storage(compiler, dtype, tolerance):
+    s = suite_of(add_weight_products, add_quantized_products, add_attention)
+    s.verify(build(compiler, s, "--dtype", dtype).run(s.inputs), tolerance)
+
+
+def test_the_portable_path(compiler):
+    s = suite_of(add_weight_products, add_quantized_products, add_attention)
+    s.verify(build(compiler, s, "--arch", "portable").run(s.inputs, "--threads", 3))
+
+
+def test_infinities_and_nans_reach_a_quantized_product(compiler):
+    source = "entry f(x: f32[3, 64]) -> (y) { return linear(weights.w, x, 16, bits = 4) }"
+    x = np.zeros((3, 64), np.float32)
+    x[0, 5], x[1, 60] = np.nan, np.inf
+    finite = np.isfinite(compiler.run(source, {"x": x})["y"])
+    assert not finite[:2].any() and finite[2].all()
+
+
+@on_x86
+@pytest.mark.slow
+@pytest.mark.parametrize("cc", ["gcc", pytest.param("clang", marks=needs("clang"))])
+@pytest.mark.parametrize("arch", ["avx512", "avx2", "portable"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("f16", 6e-4), ("bf16", 5e-3)])
+def test_each_processor_and_c_compiler(compiler, cc, arch, dtype, tolerance):
+    s = suite_of(*PARTS)
+    use_cc(compiler, cc, "-Wall -Wextra -Werror")
+    program = build(compiler, s, "--arch", arch, "--dtype", dtype)
+    if arch != "portable" and arch not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"it compiles, but this processor has no {arch}")
+    s.verify(program.run(s.inputs, "--threads", 3), tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_under_sanitizers(compiler, sanitizer):
+    s = suite_of(*PARTS)
+    use_cc(compiler, "cc", f"-O1 -fsanitize={sanitizer} -fno-sanitize-recover=all")
+    s.verify(build(compiler, s, "--arch", "portable").run(s.inputs, "--threads", 5, "--repeat", 3))
+
+
+@pytest.mark.slow
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("f16", 6e-4)])
+def test_arm(compiler, dtype, tolerance):
+    s = suite_of(*PARTS)
+    use_cc(compiler, "aarch64-linux-gnu-gcc", "-Wall -Wextra -Werror")
+    program = build(compiler, s, "--arch", "neon", "--dtype", dtype)
+    output = compiler.fresh("outputs.safetensors")
+    flags = (*compiler.input_flags(s.inputs), "--output", output, "--threads", 3)
+    execute("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program.executable, *flags)
+    s.verify(load_file(output), tolerance)
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("arch", "emulator"),
+    [
+        ("avx512", ()),
+        pytest.param("avx2", ("qemu-x86_64", "-cpu", "Nehalem"), marks=needs("qemu-x86_64")),
+    ],
+)
+def test_too_old_a_processor_is_named(compiler, arch, emulator):
+    if not emulator and "avx512bw" in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has AVX-512")
+    program = compiler.build("entry f(x: f32[64]) -> (y) { return exp(x) }", "--arch", arch)
+    flags = compiler.input_flags({"x": np.zeros(64, np.float32)})
+    message = execute(*emulator, program.executable, *flags, status=1).stderr
+    assert arch in message and "--arch" in message
