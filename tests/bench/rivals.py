@@ -64,9 +64,9 @@ class Rivals:
         peer, function = self.peer, self.peer.call
         torch.backends.cudnn.benchmark = True
         if name in COMPILE_MODES:
-            settings = importlib.import_module("torch._inductor.config")
-            settings.__setattr__("freezing", peer.freezing)
-            settings.__setattr__("coordinate_descent_tuning", not peer.freezing)
+            settings: Any = importlib.import_module("torch._inductor.config")
+            settings.freezing = peer.freezing
+            settings.coordinate_descent_tuning = not peer.freezing
             function = torch.compile(function, mode=COMPILE_MODES[name])
         if name == "eager":
             self.runs[name] = lambda: peer.eager(*peer.args)

@@ -18,8 +18,8 @@ from bench.program import Program
 from bench.workloads import WORKLOADS, miniature
 from harness import execute, relative_error
 
-# Against the f32 reference, an output may be twice as far off as eager PyTorch's, or this far.
-LEAST_TOLERANCE = 1e-4
+# Against the f32 reference, an output may be twice as far off as eager PyTorch's, within these.
+LEAST_TOLERANCE, MOST_TOLERANCE = 1e-4, 0.1
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Worker:
         else:
             errors = self.result.error
             errors[name] = relative_error(output.reshape(self.reference.shape), self.reference)
-            tolerance = max(2 * errors["eager"], LEAST_TOLERANCE)
+            tolerance = min(max(2 * errors["eager"], LEAST_TOLERANCE), MOST_TOLERANCE)
             assert errors[name] <= tolerance, (
                 f"its error is {errors[name]:.2g}, over {tolerance:.2g}"
             )
@@ -65,6 +65,9 @@ class Worker:
     def prepare_reference(self) -> Path | None:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # empty, as Ingot's is
             os.environ[variable] = str(self.folder / variable.lower())
+        together = min(len(self.options.names), self.options.jobs)
+        share = max(4, len(os.sched_getaffinity(0)) // together)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(share))
         from bench.rivals import Rivals
 
         self.rivals = Rivals(self.workload, self.options.target)
@@ -121,3 +124,4 @@ def work(name: str, options: Namespace, folder: Path, parent: Connection) -> Non
     parent.recv()
     worker.measure()
     parent.send(worker.result)
+    os._exit(0)  # PyTorch takes seconds to shut down
