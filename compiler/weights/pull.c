@@ -12,6 +12,8 @@
 /* A value this low only ever stands for minus infinity, so any very low value will do for it. */
 #define MASK_LEVEL (-1e9)
 
+enum { MAP_PIECE = 512 };
+
 void *pull_buffer(int64_t count, DType type)
 {
     void *buffer = malloc((size_t)max64(count * dtype_bytes(type), 1));
@@ -101,20 +103,31 @@ static void pull_iota(const Pull *p)
     }
 }
 
-/* By the evaluator, on a copy of the node that is only as large as the range. */
+/* By the evaluator, on a copy of the node that is small enough for the nearest cache. */
 static void pull_map(const Pull *p)
 {
     Node piece = *p->node;
-    Scalar *operands[MAX_ARITY] = {0}, *result = pull_buffer(p->count, DT_F64);
+    char *operands[MAX_ARITY] = {0};
+    Scalar wide[MAX_ARITY][MAP_PIECE], result[MAP_PIECE];
 
-    piece.shape = SHAPE(p->count);
     for (int i = 0; i < piece.input_count; i++)
-        operands[i] = pull_operand(p, i, scalar_type(piece.inputs[i]->dtype));
-    evaluate_node(&piece, (const Scalar *const *)operands, result);
-    pull_deliver(p, scalar_type(piece.dtype), result);
+        operands[i] = pull_operand(p, i, piece.inputs[i]->dtype);
+    for (int64_t done = 0; done < p->count; done += MAP_PIECE) {
+        const int64_t first = p->first + done, count = min64(MAP_PIECE, p->count - done);
+
+        for (int i = 0; i < piece.input_count; i++) {
+            const DType t = piece.inputs[i]->dtype;
+
+            convert_elements(t, operands[i] + done * dtype_bytes(t), scalar_type(t), wide[i],
+                             count);
+        }
+        piece.shape = SHAPE(count);
+        evaluate_node(&piece, (const Scalar *[]){wide[0], wide[1], wide[2]}, result);
+        pull_deliver(&(Pull){p->recipes, p->node, first, count, p->type, pull_place(p, first)},
+                     scalar_type(piece.dtype), result);
+    }
     for (int i = 0; i < piece.input_count; i++)
         free(operands[i]);
-    free(result);
 }
 
 /* To codes, or back from them. */

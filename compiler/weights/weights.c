@@ -9,6 +9,7 @@
 #include "runtime/weights_format.h"
 #include "weights/pull.h"
 
+#include <malloc.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -84,6 +85,16 @@ static bool starts_batch(const Batch *batch, const Buffer *buffer)
     return batch->blocks.count >= WAVE_BLOCKS && !n->input_count;
 }
 
+/* Every block allocates and frees its buffers. By default they would go back to the system each
+ * time, and faulting them in again costs more than the work. */
+static void keep_freed_blocks(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
+    mallopt(M_TRIM_THRESHOLD, 16 << 20);
+#endif
+}
+
 void weights_write(const Plan *plan, const WeightSource *source, const char *path)
 {
     const BufferList *buffers = &plan->program->weights;
@@ -92,6 +103,7 @@ void weights_write(const Plan *plan, const WeightSource *source, const char *pat
                 .progress = progress_start("preparing weights", plan->memory.weights)};
     Batch batch = {0};
 
+    keep_freed_blocks();
     draft_resize(o.file, INGOT_WEIGHTS_START + plan->memory.weights);
     for (int i = 0; i < buffers->count; i++) {
         if (starts_batch(&batch, buffers->items[i])) {
