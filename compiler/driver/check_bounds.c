@@ -19,13 +19,20 @@ double bounds_underflow(DType t)
     return t == DT_F16 ? 0x1p-25 : t == DT_F64 ? DBL_MIN : FLT_MIN;
 }
 
+/* Subnormals do not count, since they may be flushed. Nor does an f64 with more bits than an f32,
+ * which the reference has probably rounded itself. */
+static bool is_exact(DType t, double value)
+{
+    const int dropped_bits = t == DT_F16 ? 42 : t == DT_BF16 ? 45 : 29;
+    const double least = t == DT_F16 ? 0x1p-14 : FLT_MIN;
+    const Scalar x = {.f = value};
+
+    return value == 0 || (fabs(value) >= least && (uint64_t)x.i << (64 - dropped_bits) == 0);
+}
+
 double bounds_rounding(DType t, double value, double error)
 {
-    const bool fits_f32 = value == (float)value && (value == 0 || fabs(value) >= FLT_MIN);
-
-    if (!isfinite(value))
-        return 0;
-    if (error == 0 && fits_f32 && (!dtype_is_half(t) || scalar_of(t, value).f == value))
+    if (!isfinite(value) || (error == 0 && is_exact(t, value)))
         return 0;
     return bounds_unit(t) * (fabs(value) + error) + bounds_underflow(t);
 }

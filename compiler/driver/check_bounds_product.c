@@ -20,7 +20,10 @@ static double operand_error(const Bounding *b, int operand, int64_t at)
 
     if (!dtype_is_half(b->operand_type))
         return error;
-    return error + bounds_rounding(b->operand_type, b->in[operand][at].f, error);
+
+    /* A weight's error is that it was rounded already. */
+    const double rounding = bounds_rounding(b->operand_type, b->in[operand][at].f, error);
+    return b->node->inputs[operand]->entry == STATIC ? fmax(error, rounding) : error + rounding;
 }
 
 /* An operand's values and errors, squared. */

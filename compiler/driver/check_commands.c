@@ -49,6 +49,35 @@ static bool supplies(void *context, const Node *n)
     return value_read(s, n) || (n->entry == STATIC && n->from_weight);
 }
 
+/* The 16-bit type in which the command's weights may be stored, or DT_NONE. */
+static DType narrow_weights(const Command *command)
+{
+    for (int i = 0; i < command->kernel->args.count; i++) {
+        const Buffer *b = command->bindings[i].buffer;
+
+        if (b->kind == BUFFER_WEIGHT && dtype_is_half(b->dtype))
+            return b->dtype;
+    }
+    return DT_NONE;
+}
+
+/* The graph does not show that weights are rounded for storage, or that masks saturate. */
+static void load_weight(const Step *s, const Node *n, Scalar *value)
+{
+    const DType stored = narrow_weights(s->command);
+    const int64_t count = node_count(n);
+
+    check_load_given(s->call, n, value);
+    for (int64_t i = 0; stored && n->dtype == DT_F32 && i < count; i++) {
+        const bool saturates = value[i].f <= MASK_LEVEL && isfinite(value[i].f);
+        const double rounding =
+            saturates && stored == DT_F16 ? -value[i].f : bounds_rounding(stored, value[i].f, 0);
+
+        if (rounding != 0)
+            value[count + i].f = rounding;
+    }
+}
+
 static void load(void *context, const Node *n, Scalar *value)
 {
     const Step *s = context;
@@ -56,8 +85,12 @@ static void load(void *context, const Node *n, Scalar *value)
 
     if (read)
         check_widen(*read, n->dtype, value);
-    else
-        check_load_given(s->call, s->unquantized && original_of(n) ? original_of(n) : n, value);
+    else if (s->unquantized)
+        check_load_given(s->call, original_of(n) ? original_of(n) : n, value);
+    else if (n->entry == STATIC)
+        load_weight(s, n, value);
+    else /* the kernel has no use for it, or the comparison will tell */
+        check_load_given(s->call, n, value);
 }
 
 static bool step_with_bounds(void *context, const Node *n, const Scalar *const *operands,

@@ -9,9 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A value this low only ever stands for minus infinity, so any very low value will do for it. */
-#define MASK_LEVEL (-1e9)
-
 enum { MAP_PIECE = 512 };
 
 void *pull_buffer(int64_t count, DType type)

@@ -15,6 +15,9 @@ typedef struct {
     uint64_t seed;                /* of random weights */
 } WeightSource;
 
+/* A value this low only ever stands for minus infinity, so it saturates in a 16-bit type. */
+#define MASK_LEVEL (-1e9)
+
 /* Elements to ask for at a time: enough for long runs, few enough for the cache. */
 enum { RECIPE_BLOCK = 1 << 17 };
 
