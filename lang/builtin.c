@@ -1,0 +1,196 @@
+/* Built-in functions on values known while compiling, and those that read weights or report. */
+#include "lang/builtin.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+static const Path *to_path(Interp *in, Value v)
+{
+    if (v.kind == VALUE_STRING)
+        v = path_extend(in, path_root().path, v);
+    if (v.kind != VALUE_PATH)
+        value_refuse(in, v, "'path'", "a weight path such as weights.layer.bias");
+    return v.path;
+}
+
+static Value builtin_param(Interp *in, const Value *arguments)
+{
+    const DType t = arguments[2].kind ? value_to_type(in, arguments[2], "'dtype'") : DT_NONE;
+    const WeightInit init = value_to_truth(in, arguments[3]) ? INIT_ONES : INIT_AUTO;
+    Node *w = path_read(in, to_path(in, arguments[0]), arguments[1], t, init);
+
+    return value_tensor(t ? build_cast(in->graph, w, t) : w);
+}
+
+static Value builtin_exists(Interp *in, const Value *arguments)
+{
+    return value_bool(path_exists(in, to_path(in, arguments[0]), value_to_truth(in, arguments[1])));
+}
+
+static Value builtin_ignore(Interp *in, const Value *arguments)
+{
+    *table_slot_name(in->arena, &in->ignored, to_path(in, arguments[0])->text) = in;
+    return value_none();
+}
+
+static Value builtin_shape(Interp *in, const Value *arguments)
+{
+    const Value x = arguments[0];
+
+    if (x.kind != VALUE_PATH)
+        return value_shape(in, value_to_tensor(in, x, DT_NONE, "'x'")->shape);
+
+    const StoredTensor *stored = path_tensor(in, x.path);
+    if (stored)
+        return value_shape(in, stored->tensor.shape);
+    return (Value){VALUE_NONE,
+                   .missing = arena_format(in->arena, "no checkpoint holds '%s'", x.path->text)};
+}
+
+static Value builtin_len(Interp *in, const Value *arguments)
+{
+    const Value x = arguments[0];
+
+    if (x.kind == VALUE_TENSOR && x.tensor->shape.rank)
+        return value_int(x.tensor->shape.dims[0]);
+    if (x.kind == VALUE_PATH && in->options->checkpoint)
+        return value_int(path_count(in, x.path));
+    if (x.kind == VALUE_PATH)
+        return (Value){VALUE_NONE, .missing = "there is no checkpoint to count in"};
+    if (x.kind == VALUE_CONFIG)
+        return value_int(x.section->object ? x.section->object->count : 0);
+    if (x.kind == VALUE_NONE && x.missing)
+        return x;
+    if (x.kind != VALUE_LIST)
+        value_refuse(in, x, "what 'len' measures", "a list or have an axis");
+    return value_int(x.list->count);
+}
+
+static Value builtin_kind(Interp *in, const Value *arguments)
+{
+    (void)in;
+    return value_string(value_kind_name(arguments[0].kind));
+}
+
+static Value builtin_is_known(Interp *in, const Value *arguments)
+{
+    (void)in;
+    return value_bool(arguments[0].kind != VALUE_TENSOR || node_is_known(arguments[0].tensor));
+}
+
+static Value builtin_tolist(Interp *in, const Value *arguments)
+{
+    return value_known(in, arguments[0], "'x'");
+}
+
+static Value builtin_int(Interp *in, const Value *arguments)
+{
+    const Value x = arguments[0];
+
+    if (x.kind == VALUE_INT || (x.kind == VALUE_TENSOR && !dtype_is_float(x.tensor->dtype)))
+        return value_int(value_to_int(in, x, "'x'"));
+
+    const double real = value_to_float(in, x, "'x'");
+    if (!(fabs(real) < 0x1p63))
+        value_refuse(in, x, "'x'", "within the range of an integer");
+    return value_int((int64_t)real);
+}
+
+static Value builtin_float(Interp *in, const Value *arguments)
+{
+    return value_float(value_to_float(in, arguments[0], "'x'"));
+}
+
+static Value builtin_range(Interp *in, const Value *arguments)
+{
+    const bool from_zero = arguments[1].kind == VALUE_NONE && !arguments[1].missing;
+    const int64_t start = from_zero ? 0 : value_to_int(in, arguments[0], "'start'");
+    const int64_t stop = value_to_int(in, arguments[!from_zero], "'stop'");
+
+    return value_range(in, start, stop, value_to_int(in, arguments[2], "'step'"));
+}
+
+static const char *format_text(Interp *in, Value pattern, const Sequence *values)
+{
+    const char *text = value_to_string(in, pattern, "a message");
+    Writer w = {.arena = in->arena};
+
+    interp_charge(in, (int64_t)strlen(text) / 4);
+    for (int i = 0; i < values->count; i++) {
+        const char *hole = strstr(text, "{}");
+
+        if (!hole)
+            interp_fail(in, "the message has no '{}' for value %d", i + 1);
+        emit(&w, "%.*s%s", (int)(hole - text), text, value_text(in, values->items[i]));
+        text = hole + 2;
+    }
+    emit(&w, "%s", text);
+    return writer_text(&w);
+}
+
+static const Sequence *rest_of(Interp *in, Value v)
+{
+    return value_to_list(in, v, "'values'");
+}
+
+static Value builtin_format(Interp *in, const Value *arguments)
+{
+    return value_string(format_text(in, arguments[0], rest_of(in, arguments[1])));
+}
+
+static Value builtin_print(Interp *in, const Value *arguments)
+{
+    const Sequence *values = rest_of(in, arguments[0]);
+
+    fprintf(stderr, "%s:", loc_text(in->arena, in->graph->loc));
+    for (int i = 0; i < values->count; i++)
+        fprintf(stderr, " %s", value_text(in, values->items[i]));
+    fputc('\n', stderr);
+    return value_none();
+}
+
+static Value builtin_warn(Interp *in, const Value *arguments)
+{
+    warn_at(in->graph->loc, "%s", builtin_format(in, arguments).string);
+    return value_none();
+}
+
+static Value builtin_require(Interp *in, const Value *arguments)
+{
+    Graph *g = in->graph;
+    Value condition = arguments[0];
+
+    if (condition.kind == VALUE_TENSOR) {
+        Node *holds = build_cast(g, condition.tensor, DT_BOOL);
+
+        holds = build_reduce(g, FN_MIN, build_reshape(g, holds, SHAPE(node_count(holds))), 0);
+        condition = value_tensor(build_reshape(g, holds, (Shape){0}));
+    }
+    if (condition.kind == VALUE_TENSOR && !node_is_known(condition.tensor))
+        entry_require(in, condition.tensor, builtin_format(in, arguments + 1).string);
+    else if (!value_to_truth(in, condition))
+        interp_fail(in, "%s", builtin_format(in, arguments + 1).string);
+    return value_none();
+}
+
+static Value builtin_lowest(Interp *in, const Value *arguments)
+{
+    const DType t = value_to_type(in, arguments[0], "'dtype'");
+
+    return value_of_scalar(t, dtype_lowest(t));
+}
+
+static Value builtin_highest(Interp *in, const Value *arguments)
+{
+    const DType t = value_to_type(in, arguments[0], "'dtype'");
+
+    return value_of_scalar(t, dtype_highest(t));
+}
+
+const Builtin general_builtins[] = {
+    HANDLER(param),   HANDLER(exists), HANDLER(ignore),        HANDLER(shape), HANDLER(len),
+    HANDLER(kind),    HANDLER(tolist), HANDLER(is_known),      HANDLER(int),   HANDLER(float),
+    HANDLER(range),   HANDLER(format), HANDLER(print),         HANDLER(warn),  HANDLER(require),
+    HANDLER(highest), HANDLER(lowest), {NULL, NULL, FN_COUNT},
+};

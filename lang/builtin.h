@@ -1,0 +1,23 @@
+/* The functions that are written in C. lang/std/builtin.ingot declares each one's parameters and
+ * defaults, and a handler gets the arguments in that order. */
+#ifndef INGOT_LANG_BUILTIN_H
+#define INGOT_LANG_BUILTIN_H
+
+#include "lang/interp.h"
+
+typedef struct Builtin {
+    const char *name;
+    Value (*handler)(Interp *in, const Value *arguments); /* NULL if it maps `fn` */
+    Fn fn;
+} Builtin;
+
+#define HANDLER(name)                                                                              \
+    {                                                                                              \
+#name, builtin_##name, FN_COUNT                                                            \
+    }
+
+/* Each ends with an entry whose name is NULL. */
+extern const Builtin general_builtins[]; /* builtin.c */
+extern const Builtin tensor_builtins[];  /* primitives.c */
+
+#endif

@@ -1,0 +1,89 @@
+/* The interpreter's place, its limits, and names. */
+#include "lang/interp.h"
+
+const Loc *interp_locate(Interp *in, const Ast *n)
+{
+    Loc *loc = arena_new(in->arena, Loc);
+
+    *loc =
+        (Loc){in->frame->source, n->at.line, n->at.column, in->frame->function, in->frame->caller};
+    return in->graph->loc = loc;
+}
+
+void interp_charge(Interp *in, int64_t steps)
+{
+    in->steps += steps;
+    if (in->steps > MAX_STEPS)
+        interp_fail(in, "compiling takes more than %d steps; loops and calls are unrolled",
+                    MAX_STEPS);
+    if (in->graph->node_total > MAX_NODES)
+        interp_fail(in, "the model has more than %d operations; loops and calls are unrolled",
+                    MAX_NODES);
+}
+
+void interp_descend(Interp *in, const Ast *n)
+{
+    if (++in->depth > MAX_EVAL_DEPTH)
+        fail_at(interp_locate(in, n), "expressions and calls are nested more than %d deep",
+                MAX_EVAL_DEPTH);
+    interp_charge(in, 1);
+}
+
+Scope *scope_create(Interp *in, Scope *parent)
+{
+    Scope *scope = arena_new(in->arena, Scope);
+
+    interp_charge(in, 4);
+    scope->parent = parent;
+    return scope;
+}
+
+Binding *scope_define(Interp *in, Scope *scope, const char *name, Value value)
+{
+    void **slot = table_slot_name(in->arena, &scope->by_name, name);
+    Binding *b = *slot;
+
+    if (!b) {
+        interp_charge(in, 4);
+        b = *slot = arena_new(in->arena, Binding);
+        b->name = name;
+        b->older = scope->newest;
+        scope->newest = b;
+    }
+    b->value = value;
+    return b;
+}
+
+Binding *scope_find(const Scope *scope, const char *name)
+{
+    Binding *b = NULL;
+
+    for (; scope && !b; scope = scope->parent)
+        b = table_get_name(&scope->by_name, name);
+    return b;
+}
+
+Value binding_value(Interp *in, Binding *b)
+{
+    if (b->declaration.ast && !b->done)
+        module_force(in, b);
+    return binding_is_state(b) ? value_tensor(entry_read_state(in, b)) : b->value;
+}
+
+Value interp_lookup(Interp *in, const Ast *name)
+{
+    Binding *found = scope_find(in->frame->scope, name->text);
+
+    if (found) {
+        if (found->declaration.ast && (!found->done || binding_is_state(found)))
+            interp_locate(in, name);
+        return binding_value(in, found);
+    }
+
+    Nearest nearest = {.wanted = name->text};
+    for (const Scope *scope = in->frame->scope; scope; scope = scope->parent)
+        for (const Binding *b = scope->newest; b; b = b->older)
+            nearest_offer(&nearest, b->name);
+    fail_at(interp_locate(in, name), "unknown name '%s'%s", name->text,
+            nearest_hint(in->arena, &nearest));
+}

@@ -1,0 +1,161 @@
+/* The interpreter. It runs a source while compiling: sizes, loops and calls are used up, and
+ * what is done to tensors is left behind as a graph. Private to lang/. */
+#ifndef INGOT_LANG_INTERP_H
+#define INGOT_LANG_INTERP_H
+
+#include "graph/build.h"
+#include "lang/bounds.h"
+#include "lang/lang.h"
+#include "lang/value.h"
+
+typedef struct Scope {
+    Table by_name;
+    struct Binding *newest;
+    struct Scope *parent;
+} Scope;
+
+/* A file that has been loaded. */
+typedef struct Module {
+    const Source *source;
+    Scope *scope;
+    const struct Module *importer;
+} Module;
+
+/* A statement at the top level of a file. */
+typedef struct {
+    const Ast *ast;
+    const Module *module;
+} Declaration;
+
+typedef struct Binding {
+    const char *name;
+    Value value;
+    struct Binding *older;
+
+    /* A global is evaluated when it is first needed, so the order of declarations is free. */
+    Declaration declaration; /* zero for other names */
+    bool started, done;
+    int state; /* if it declares one: its index in the graph */
+} Binding;
+
+typedef struct Function {
+    const Ast *ast;
+    const Source *source;
+    Scope *scope;
+    const struct Builtin *builtin; /* if it has no body */
+} Function;
+
+/* One call in progress, an entry's body, or the evaluation of a global. */
+typedef struct {
+    const Source *source;
+    Scope *scope;
+    const char *function;
+    const Loc *caller;
+    int depth; /* of calls */
+
+    const Ast *returned; /* the statement that ended it, if one has */
+    Value result;
+} Frame;
+
+/* The entry being evaluated. */
+typedef struct {
+    int index;
+    Frame frame;
+    Node **states; /* as last assigned, by index; NULL for those that were not */
+    Node *guard;   /* whether every requirement so far holds; NULL before the first */
+} OpenEntry;
+
+struct Interp {
+    Arena *arena;
+    const LangOptions *options;
+    Graph *graph; /* its `loc` is the interpreter's place too */
+    Frame *frame;
+    OpenEntry *entry; /* NULL outside one */
+
+    Scope library, model;           /* the model sees the library, and never the other way round */
+    Table modules;                  /* by canonical path */
+    List(Declaration) declarations; /* of the model's files, in order */
+    Table ignored;                  /* paths of weights that are left unread on purpose */
+
+    int64_t steps;
+    int depth; /* of expressions and statements in progress */
+};
+
+/* Places, limits and scopes (interp.c). */
+const Loc *interp_locate(Interp *in, const Ast *n); /* makes `n` the current place */
+void interp_charge(Interp *in, int64_t steps);
+void interp_descend(Interp *in, const Ast *n); /* the caller restores `depth` */
+#define interp_fail(in, ...) fail_at((in)->graph->loc, __VA_ARGS__)
+
+Scope *scope_create(Interp *in, Scope *parent);
+Binding *scope_define(Interp *in, Scope *scope, const char *name, Value value);
+Binding *scope_find(const Scope *scope, const char *name); /* outwards; NULL when there is none */
+Value binding_value(Interp *in, Binding *b);
+Value interp_lookup(Interp *in, const Ast *name);
+
+static inline bool binding_is_state(const Binding *b)
+{
+    return b && b->declaration.ast && b->declaration.ast->kind == AST_STATE;
+}
+
+/* Files and globals (module.c). */
+Interp *module_load_model(Arena *a, const LangOptions *options);
+void module_force(Interp *in, Binding *b);
+Frame module_frame(Declaration d);
+
+/* Expressions and statements (expression.c, statement.c). */
+Value eval(Interp *in, const Ast *n);
+void eval_item(Interp *in, const Ast *n, ValueList *items); /* several, if it is a spread */
+bool eval_truth(Interp *in, const Ast *n);
+Value eval_field(Interp *in, Value x, const char *name);
+void execute(Interp *in, const Ast *n);
+void assign_local(Interp *in, const Ast *target, Value v); /* hides a state of that name */
+
+/* Functions (call.c). */
+Value function_define(Interp *in, const Ast *n);
+Value call_expression(Interp *in, const Ast *call);
+Value call_library(Interp *in, const char *name, Value a, Value b);
+
+/* Types in signatures (pattern.c). Matching binds the names that are still free. */
+void pattern_match(Interp *in, const Ast *type, Value v, const char *what, const Loc *blame);
+DType pattern_dtype(Interp *in, const Ast *type); /* DT_NONE if it gives only a shape */
+Port pattern_port(Interp *in, const Ast *type, const char *name, const Loc *loc);
+
+/* Operators (operators.c), at the current place. */
+Value operate_unary(Interp *in, Operator op, Value x);
+Value operate_binary(Interp *in, Operator op, Value a, Value b);
+Value operate_map(Interp *in, Fn fn, const Value *operands, const char *name);
+DType arithmetic_type(DType t);
+
+/* Subscripts (index.c). `op` is OPERATOR_NONE to replace the elements. */
+Value index_read(Interp *in, Value x, const Ast *index);
+Value index_update(Interp *in, Value x, const Ast *index, Operator op, Value v);
+Node *index_slice(Interp *in, Node *x, int axis, Value start, Value stop, Value step);
+Node *index_tensor(Interp *in, Value v);
+
+/* Whether no two positions of their one shape hold the same tuple of indices (distinct.c).
+ * False when that cannot be proved. */
+bool indices_are_distinct(Node *const *indices, int count);
+
+/* Entries, state and requirements (entry.c). */
+void entry_open(Interp *in, Declaration d); /* and runs its body */
+void entry_close(Interp *in, Declaration d);
+Node *entry_read_state(Interp *in, const Binding *state);
+void entry_write_state(Interp *in, const Binding *state, Value v);
+void entry_require(Interp *in, Node *condition, const char *message);
+
+/* Weight paths (paths.c). */
+Value path_root(void);
+Value path_extend(Interp *in, const Path *path, Value segment);
+bool path_exists(Interp *in, const Path *path, bool without_checkpoint);
+Value path_or(Interp *in, const Path *absent, Value other);
+const StoredTensor *path_tensor(Interp *in, const Path *path); /* NULL when there is none */
+int64_t path_count(Interp *in, const Path *path);              /* of its numbered children */
+Node *path_read(Interp *in, const Path *path, Value shape, DType t, WeightInit init);
+void paths_warn_unused(Interp *in);
+
+/* config.json (settings.c). */
+Value settings_root(Interp *in);
+Value settings_member(Interp *in, const Section *section, const char *key);
+
+#endif

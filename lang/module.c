@@ -1,0 +1,282 @@
+/* Files and their globals.
+ *
+ * A model's files share one scope. Where a file and one that it imports define the same name, the
+ * importer's definition is the one that both see: that is how one model varies another. */
+#include "base/embedded.h"
+#include "base/file.h"
+#include "lang/interp.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LIBRARY_PREFIX "std/"
+
+Frame module_frame(Declaration d)
+{
+    return (Frame){.source = d.module->source, .scope = d.module->scope};
+}
+
+static const Loc *locate(Interp *in, Declaration d)
+{
+    const Loc loc = {
+        .source = d.module->source, .line = d.ast->at.line, .column = d.ast->at.column};
+
+    return arena_copy(in->arena, &loc, sizeof loc);
+}
+
+/* NULL for a statement that defines nothing. */
+static const char *declared_name(const Ast *n)
+{
+    if (n->kind == AST_ASSIGN && !n->op && ast_child(n, 0)->kind == AST_NAME)
+        return ast_child(n, 0)->text;
+    return n->kind == AST_DIM || n->kind == AST_STATE || n->kind == AST_FUNCTION ? n->text : NULL;
+}
+
+static int import_depth(const Module *m)
+{
+    return m->importer ? 1 + import_depth(m->importer) : 0;
+}
+
+static bool imports(const Module *outer, const Module *m)
+{
+    return m->importer && (m->importer == outer || imports(outer, m->importer));
+}
+
+static void declare(Interp *in, Declaration d, const char *name)
+{
+    const Binding *earlier = table_get_name(&d.module->scope->by_name, name);
+
+    if (!earlier) {
+        scope_define(in, d.module->scope, name, value_none())->declaration = d;
+    } else if (!earlier->declaration.ast) {
+        BUG("the library defines '%s' again", name);
+    } else if (!imports(earlier->declaration.module, d.module)) {
+        fail_at(locate(in, d), "'%s' is already defined, at %s", name,
+                loc_text(in->arena, locate(in, earlier->declaration)));
+    }
+}
+
+static void import(Interp *in, Declaration d);
+
+/* A file's own names are declared before those of its imports, wherever the imports stand. */
+static void load(Interp *in, Module parts)
+{
+    const Module *m = arena_copy(in->arena, &parts, sizeof parts);
+    const Ast *tree = ast_parse(in->arena, m->source);
+
+    for (int i = 0; i < tree->children.count; i++) {
+        const Declaration d = {ast_child(tree, i), m};
+        const AstKind kind = d.ast->kind;
+
+        if (declared_name(d.ast))
+            declare(in, d, declared_name(d.ast));
+        else if (kind != AST_IMPORT && kind != AST_ENTRY && kind != AST_CALL)
+            fail_at(locate(in, d), "this belongs in a function or an entry; a file holds dim, "
+                                   "state, fn, entry, import, NAME = VALUE and require");
+    }
+    for (int i = 0; i < tree->children.count; i++) {
+        const Declaration d = {ast_child(tree, i), m};
+
+        if (d.ast->kind == AST_IMPORT)
+            import(in, d);
+        else if (m->scope == &in->model)
+            list_push(in->arena, &in->declarations, d);
+    }
+}
+
+static bool is_first_load(Interp *in, const char *path)
+{
+    char real[PATH_MAX];
+    void **slot = table_slot_name(in->arena, &in->modules, realpath(path, real) ? real : path);
+    const bool first = !*slot;
+
+    *slot = in;
+    return first;
+}
+
+/* False if the compiler holds no such file. */
+static bool load_embedded(Interp *in, const char *path, Scope *scope, const Module *importer)
+{
+    const Embedded *file = embedded_find(arena_format(in->arena, "lang/%s", path));
+
+    if (file && !table_get(&in->modules, &file, sizeof file)) {
+        const Source source = {.path = path, .text = file->text, .library = true};
+
+        *table_slot(in->arena, &in->modules, &file, sizeof file) = in;
+        load(in, (Module){arena_copy(in->arena, &source, sizeof source), scope, importer});
+    }
+    return file;
+}
+
+static void import(Interp *in, Declaration d)
+{
+    const Module *m = d.module;
+    const char *name = d.ast->text;
+
+    if (strncmp(name, LIBRARY_PREFIX, strlen(LIBRARY_PREFIX)) == 0 &&
+        load_embedded(in, name, m->scope, m))
+        return;
+    if (import_depth(m) == MAX_CALL_DEPTH)
+        fail_at(locate(in, d), "imports are nested more than %d deep", MAX_CALL_DEPTH);
+
+    const char *path = path_join(in->arena, path_folder(in->arena, m->source->path), name);
+    if (is_first_load(in, path))
+        load(in, (Module){file_read_source(in->arena, locate(in, d), path, MAX_SOURCE_BYTES),
+                          m->scope, m});
+}
+
+static const Define *find_define(const LangOptions *options, const char *name)
+{
+    for (int i = options->define_count - 1; i >= 0; i--)
+        if (strcmp(options->defines[i].name, name) == 0)
+            return &options->defines[i];
+    return NULL;
+}
+
+static Value parse_define(const char *text)
+{
+    char *end;
+
+    errno = 0;
+
+    const int64_t integer = strtoll(text, &end, 10);
+    if (*text && !*end && !errno)
+        return value_int(integer);
+
+    const double real = strtod(text, &end);
+    if (*text && !*end)
+        return value_float(real);
+    if (strcmp(text, "true") == 0 || strcmp(text, "false") == 0)
+        return value_bool(*text == 't');
+    return value_string(text);
+}
+
+/* An integer may replace anything. Any other value must be of the default's kind. */
+static Value dim_value(Interp *in, const Ast *n)
+{
+    const Define *define = find_define(in->options, n->text);
+    const Ast *written = ast_child(n, 0);
+    Value v = define ? parse_define(define->value) : value_none();
+
+    if (v.kind == VALUE_INT)
+        return v;
+
+    const Value fallback = written ? eval(in, written) : value_none();
+    interp_locate(in, n);
+    if (!define && fallback.kind == VALUE_NONE)
+        interp_fail(in, "dim '%s' has no value%s%s; give it one with -D %s=VALUE", n->text,
+                    fallback.missing ? ", as " : "", fallback.missing ? fallback.missing : "",
+                    n->text);
+    if (define && fallback.kind != VALUE_NONE && fallback.kind != v.kind)
+        interp_fail(in, "-D %s=%s does not suit this dim, whose default is %s", n->text,
+                    define->value, value_description(in, fallback));
+    return define ? v : value_known(in, fallback, "a dim");
+}
+
+static void evaluate_global(Interp *in, Binding *b, const Ast *n)
+{
+    if (n->kind == AST_STATE) {
+        const Port port = pattern_port(in, ast_child(n, 0), b->name, interp_locate(in, n));
+
+        b->state = build_state(in->graph, port.name, port.dtype, port.shape);
+    } else {
+        b->value = n->kind == AST_DIM        ? dim_value(in, n)
+                   : n->kind == AST_FUNCTION ? function_define(in, n)
+                                             : eval(in, ast_child(n, 1));
+    }
+    if (b->value.kind == VALUE_TENSOR && !b->value.tensor->name)
+        b->value.tensor->name = b->name;
+}
+
+void module_force(Interp *in, Binding *b)
+{
+    Frame *user = in->frame, frame = module_frame(b->declaration);
+    const Loc *place = in->graph->loc;
+
+    if (b->started)
+        interp_fail(in, "'%s' is defined in terms of itself", b->name);
+    b->started = true;
+    in->frame = &frame;
+    interp_descend(in, b->declaration.ast);
+    evaluate_global(in, b, b->declaration.ast);
+    in->depth--;
+    in->frame = user;
+    in->graph->loc = place;
+    b->done = true;
+}
+
+static void check_defines(Interp *in)
+{
+    for (int i = 0; i < in->options->define_count; i++) {
+        const char *name = in->options->defines[i].name;
+        Nearest nearest = {.wanted = name};
+
+        for (const Binding *b = in->model.newest; b; b = b->older)
+            if (b->declaration.ast->kind == AST_DIM)
+                nearest_offer(&nearest, b->name);
+        if (!nearest.best || strcmp(nearest.best, name) != 0)
+            fail("-D %s: %s has no such dim%s", name, in->options->path,
+                 nearest_hint(in->arena, &nearest));
+    }
+}
+
+static void define_constants(Interp *in)
+{
+    const struct {
+        const char *name;
+        Value value;
+    } constants[] = {
+        {"none", value_none()},
+        {"true", value_bool(true)},
+        {"false", value_bool(false)},
+        {"inf", value_float(INFINITY)},
+        {"nan", value_float(NAN)},
+        {"dtype", value_type(in->options->storage ? in->options->storage : DT_F32)},
+        {"weights", path_root()},
+        {"config", settings_root(in)},
+    };
+
+    for (int i = 0; i < COUNT(constants); i++)
+        scope_define(in, &in->library, constants[i].name, constants[i].value);
+    for (DType t = DT_BOOL; t < DT_COUNT; t++)
+        scope_define(in, &in->library, dtype_name(t), value_type(t));
+}
+
+static const Source *model_source(Arena *a, const LangOptions *options)
+{
+    const Source given = {.path = options->path, .text = options->text};
+
+    return options->text ? arena_copy(a, &given, sizeof given)
+                         : file_read_source(a, NULL, options->path, MAX_SOURCE_BYTES);
+}
+
+Interp *module_load_model(Arena *a, const LangOptions *options)
+{
+    Interp *in = arena_new(a, Interp);
+
+    *in = (Interp){.arena = a, .options = options, .graph = graph_create(a)};
+    in->model.parent = &in->library;
+    define_constants(in);
+    load_embedded(in, LIBRARY_PREFIX "prelude.ingot", &in->library, NULL);
+    is_first_load(in, options->path);
+    load(in, (Module){model_source(a, options), &in->model, NULL});
+    check_defines(in);
+
+    for (int i = 0; i < in->declarations.count; i++) {
+        const Declaration d = in->declarations.items[i];
+        const char *name = declared_name(d.ast);
+        Binding *b = name ? scope_find(&in->model, name) : NULL;
+        Frame frame = module_frame(d);
+
+        in->frame = &frame;
+        if (b && !b->done)
+            module_force(in, b);
+        else if (d.ast->kind == AST_CALL)
+            execute(in, d.ast);
+        in->frame = NULL;
+    }
+    return in;
+}

@@ -1,0 +1,182 @@
+/* Making, comparing and printing values. */
+#include "base/checked.h"
+#include "lang/interp.h"
+
+#include <string.h>
+
+enum { SHOWN_BYTES = 120 }; /* of a value in an error */
+
+Value value_list(Interp *in, const Value *items, int count)
+{
+    Sequence *list = arena_new(in->arena, Sequence);
+
+    interp_charge(in, count);
+    *list = (Sequence){.items = items, .count = count};
+    for (int i = 0; i < count; i++)
+        if (items[i].kind == VALUE_LIST && items[i].list->depth >= list->depth)
+            list->depth = items[i].list->depth + 1;
+    if (count > MAX_LIST_ITEMS)
+        interp_fail(in, "a list holds at most %d items", MAX_LIST_ITEMS);
+    if (list->depth > MAX_BRACKETS)
+        interp_fail(in, "lists are nested more than %d deep", MAX_BRACKETS);
+    return (Value){VALUE_LIST, .list = list};
+}
+
+Value value_range(Interp *in, int64_t start, int64_t stop, int64_t step)
+{
+    const Loc *loc = in->graph->loc;
+
+    if (!step)
+        interp_fail(in, "a range cannot have a step of 0");
+
+    const int64_t span = checked_add(loc, stop, checked_mul(loc, start, -1));
+    const int64_t sign = step < 0 ? -1 : 1;
+    const int64_t count =
+        max64(0, ceil_div(checked_mul(loc, span, sign), checked_mul(loc, step, sign)));
+    if (count > MAX_LIST_ITEMS)
+        interp_fail(in, "this range has %" PRId64 " items, and the limit is %d; loops are unrolled",
+                    count, MAX_LIST_ITEMS);
+
+    Value *items = arena_array(in->arena, Value, count);
+    for (int64_t i = 0; i < count; i++)
+        items[i] = value_int(start + i * step);
+    return value_list(in, items, (int)count);
+}
+
+Value value_shape(Interp *in, Shape shape)
+{
+    Value *items = arena_array(in->arena, Value, shape.rank);
+
+    for (int i = 0; i < shape.rank; i++)
+        items[i] = value_int(shape.dims[i]);
+    return value_list(in, items, shape.rank);
+}
+
+const char *value_kind_name(ValueKind kind)
+{
+    static const char *const names[VALUE_KINDS] = {
+        "none",   "bool", "int",  "float",  "string",   "list",
+        "tensor", "type", "path", "config", "function",
+    };
+
+    return names[kind];
+}
+
+static const char *atom_text(Arena *a, Value v)
+{
+    switch (v.kind) {
+    case VALUE_BOOL:
+        return v.integer ? "true" : "false";
+    case VALUE_INT:
+        return arena_format(a, "%" PRId64, v.integer);
+    case VALUE_FLOAT: {
+        const char *text = arena_format(a, "%.12g", v.real);
+
+        return strpbrk(text, ".en") ? text : arena_format(a, "%s.0", text);
+    }
+    case VALUE_STRING:
+        return v.string;
+    case VALUE_TENSOR:
+        return type_text(a, v.tensor->dtype, v.tensor->shape);
+    case VALUE_TYPE:
+        return dtype_name(v.type);
+    case VALUE_PATH:
+        return *v.path->text ? v.path->text : "weights";
+    case VALUE_CONFIG:
+        return v.section->text;
+    case VALUE_FUNCTION:
+        return v.function->ast->text;
+    default:
+        return "none";
+    }
+}
+
+/* Gives up soon after `limit` bytes. */
+static void print_value(Interp *in, Writer *w, Value v, size_t limit)
+{
+    if (v.kind != VALUE_LIST) {
+        const char *text = atom_text(in->arena, v);
+
+        interp_charge(in, 4 + (int64_t)strlen(text) / 4);
+        emit_bytes(w, text, strlen(text));
+        return;
+    }
+    interp_charge(in, 1);
+    emit(w, "[");
+    for (int i = 0; i < v.list->count && w->length <= limit; i++) {
+        emit(w, "%s", i ? ", " : "");
+        print_value(in, w, v.list->items[i], limit);
+    }
+    emit(w, "]");
+}
+
+const char *value_text(Interp *in, Value v)
+{
+    Writer w = {.arena = in->arena};
+
+    print_value(in, &w, v, SIZE_MAX);
+    return writer_text(&w);
+}
+
+const char *value_description(Interp *in, Value v)
+{
+    static const char *const frames[VALUE_KINDS][2] = {
+        [VALUE_NONE] = {"", ""},
+        [VALUE_BOOL] = {"", ""},
+        [VALUE_INT] = {"the integer ", ""},
+        [VALUE_FLOAT] = {"the number ", ""},
+        [VALUE_STRING] = {"the string \"", "\""},
+        [VALUE_LIST] = {"the list ", ""},
+        [VALUE_TENSOR] = {"a tensor ", ""},
+        [VALUE_TYPE] = {"the type ", ""},
+        [VALUE_PATH] = {"the weight path '", "'"},
+        [VALUE_CONFIG] = {"the object ", ""},
+        [VALUE_FUNCTION] = {"the function '", "'"},
+    };
+    Writer w = {.arena = in->arena};
+
+    if (v.kind == VALUE_NONE && v.missing)
+        return arena_format(in->arena, "none, as %s; give a default with '?\?'", v.missing);
+    print_value(in, &w, v, SHOWN_BYTES);
+    return arena_format(in->arena, "%s%.*s%s%s", frames[v.kind][0], SHOWN_BYTES, writer_text(&w),
+                        w.length > SHOWN_BYTES ? "..." : "", frames[v.kind][1]);
+}
+
+static bool lists_equal(Interp *in, const Sequence *a, const Sequence *b)
+{
+    bool equal = a->count == b->count;
+
+    for (int i = 0; equal && i < a->count; i++)
+        equal = value_equal(in, a->items[i], b->items[i]);
+    return equal;
+}
+
+bool value_equal(Interp *in, Value a, Value b)
+{
+    interp_charge(in, 1);
+    if (value_is_number(a) && value_is_number(b))
+        return a.kind != VALUE_FLOAT && b.kind != VALUE_FLOAT
+                   ? a.integer == b.integer
+                   : value_to_float(in, a, "a number") == value_to_float(in, b, "a number");
+    if (a.kind != b.kind)
+        return false;
+    switch (a.kind) {
+    case VALUE_STRING:
+        interp_charge(in, (int64_t)strlen(a.string) / 64);
+        return strcmp(a.string, b.string) == 0;
+    case VALUE_LIST:
+        return lists_equal(in, a.list, b.list);
+    case VALUE_TENSOR:
+        return a.tensor == b.tensor;
+    case VALUE_TYPE:
+        return a.type == b.type;
+    case VALUE_PATH:
+        return strcmp(a.path->text, b.path->text) == 0;
+    case VALUE_CONFIG:
+        return a.section->object == b.section->object;
+    case VALUE_FUNCTION:
+        return a.function == b.function;
+    default:
+        return true;
+    }
+}
