@@ -51,9 +51,7 @@ static void emit_operand(Writer *w, const Kernel *k, const char *name, const Ope
     emit_size(w, TEXT(w, "%s_lanes", name), x->lanes);
     emit_size(w, TEXT(w, "%s_chunks", name), x->chunks);
     emit_flag(w, TEXT(w, "%s_addressable", name), addressable);
-    emit_flag(w, TEXT(w, "%s_early", name),
-              x->arg != NO_ARG && k->args.items[x->arg].constant && !x->index->loads &&
-                  !(x->valid && x->valid->loads));
+    emit_flag(w, TEXT(w, "%s_early", name), operand_is_early(k->args.items, x));
 
     Printer p = cuda_open_member(
         w, k, x->lanes, TEXT(w, "void %s_values(%s, Accumulator *out)", name, coordinates));
@@ -96,6 +94,44 @@ static void emit_quantized(Writer *w, const Kernel *k)
     emit_weight_row(w, k, "b_scales", l->scales, "groups");
     if (l->zeros != NO_ARG)
         emit_weight_row(w, k, "b_zeros", l->zeros, "groups");
+}
+
+/* Where the batch puts the operand along the third axis of its tensor map. */
+static void emit_layer(Writer *w, const Kernel *k, const char *name, const Operand *x)
+{
+    const int64_t unit = operand_batch_unit(x);
+
+    emit_blank(w);
+    emit_flag(w, TEXT(w, "%s_layered", name), unit);
+    emit(w, "INGOT_DEVICE int %s_layer(Index batch) const", name);
+    if (unit)
+        emit_line(w, " { return (%s_address(batch, 0, 0) - &p%d[%" PRId64 "]) / %" PRId64 "; }",
+                  name, x->arg, x->index->low, unit);
+    else
+        emit_line(w, " { return 0; }");
+}
+
+/* What tma.cuh needs. A convolution's last two spatial axes are y and x. */
+static void emit_boxes(Writer *w, const Kernel *k)
+{
+    const Im2col *c = &k->product.im2col;
+
+    emit_blank(w);
+    emit_size(w, "spatial", c->spatial);
+    emit_size(w, "channels", c->channels);
+    for (int i = 0; c->spatial && i < 2; i++) {
+        const int at = c->spatial - 1 - i;
+        const WindowAxis axis = at < 0 ? (WindowAxis){1, 1, 1, 0, 0} : c->axes[at];
+
+        emit_size(w, TEXT(w, "size_%c", "xy"[i]), at < 0 ? 1 : c->output_size[at]);
+        emit_size(w, TEXT(w, "taps_%c", "xy"[i]), axis.taps);
+        emit_size(w, TEXT(w, "stride_%c", "xy"[i]), axis.stride);
+        emit_size(w, TEXT(w, "dilation_%c", "xy"[i]), axis.dilation);
+        emit_size(w, TEXT(w, "before_%c", "xy"[i]), axis.before);
+    }
+    if (!c->spatial)
+        emit_layer(w, k, "a", &k->product.a);
+    emit_layer(w, k, "b", &k->product.b);
 }
 
 static void emit_product(Writer *w, const Kernel *k)
@@ -246,6 +282,8 @@ static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
         emit_attention(w, k);
     else
         emit_sequence(w, k);
+    if (k->kind == KERNEL_PRODUCT && s->maps.count)
+        emit_boxes(w, k);
     emit_close(w, ";");
     return interface;
 }

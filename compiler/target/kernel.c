@@ -133,6 +133,25 @@ const char *kernel_signature(Arena *a, const Kernel *k)
     return walk_kernel(a, k).text.text;
 }
 
+bool operand_is_early(const Arg *args, const Operand *x)
+{
+    return x->arg != NO_ARG && args[x->arg].constant && !x->index->loads &&
+           !(x->valid && x->valid->loads);
+}
+
+int64_t operand_batch_unit(const Operand *x)
+{
+    const uint32_t within = VAR_BIT(VAR_ROW) | VAR_BIT(VAR_CHUNK);
+    int64_t unit = 0;
+
+    if (x->index->kind != EX_SUM)
+        return !(x->index->vars & within);
+    for (int i = 0; i < x->index->operand_count; i++)
+        if (!(x->index->operands[i]->vars & within))
+            unit = gcd64(unit, x->index->factors[i]);
+    return unit;
+}
+
 static const char *product_summary(Arena *a, const Product *p)
 {
     Writer w = {.arena = a};

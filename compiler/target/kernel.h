@@ -54,6 +54,13 @@ typedef struct {
     const Expr *valid; /* NULL when always */
 } Operand;
 
+/* Whether it is a weight at a fixed address, which may be read before earlier kernels finish. */
+bool operand_is_early(const Arg *args, const Operand *x);
+
+/* The greatest number of elements that divides every distance by which the batch moves an
+ * addressable operand; 0 if the batch does not move it. */
+int64_t operand_batch_unit(const Operand *x);
+
 /* A run of a product's columns that has its own epilogue. The body's chunk c consumes the
  * accumulators of columns first + c * width and up, where width is Product.chunk_width; its lanes
  * may be fewer, when each combines several columns. Its row is batch * m + row. */

@@ -1,0 +1,87 @@
+// Loads slabs of a product's operands with the copy engine: 64 elements of k for a box of rows, in
+// the 128-byte swizzle. What lies past an edge, or in a convolution's padding, arrives as zeros.
+#pragma once
+
+#include "ptx_sm90.cuh"
+
+constexpr int SLAB_ROW_BYTES = 128;
+
+// Each tap of a convolution starts a new slab. Where that leaves a slab short, `a` is zero and `b`
+// runs on into the next tap.
+template <class K>
+struct Slabs {
+    static constexpr int run = K::spatial ? K::channels : K::depth, per_run = (run + 63) / 64;
+    static constexpr int count = K::depth / run * per_run;
+
+    static INGOT_DEVICE int tap(int slab) { return slab / per_run; }
+    static INGOT_DEVICE int within(int slab) { return slab % per_run * 64; }
+    static INGOT_DEVICE int depth(int slab)
+    {
+        return run % 64 ? tap(slab) * run + within(slab) : slab * 64;
+    }
+};
+
+// A box of a strided operand. `layer` is the matrix's place along the map's third axis, if it has
+// one.
+template <class K, bool layered>
+struct StridedBox {
+    const TensorMap *map;
+    int row, layer;
+
+    template <class F>
+    INGOT_DEVICE void at(int slab, F f) const
+    {
+        if constexpr (layered)
+            f(Slabs<K>::depth(slab), row, layer);
+        else
+            f(Slabs<K>::depth(slab), row);
+    }
+
+    template <CachePolicy policy = EVICT_NORMAL>
+    INGOT_DEVICE void load(uint32_t to, uint32_t barrier, int slab) const
+    {
+        at(slab, [&](auto... where) { tma_load<policy>(to, map, barrier, where...); });
+    }
+
+    INGOT_DEVICE void multicast(uint32_t to, uint32_t barrier, int slab, uint16_t blocks) const
+    {
+        at(slab, [&](auto... where) { tma_load_multicast(to, map, barrier, blocks, where...); });
+    }
+
+    INGOT_DEVICE void prefetch(int slab) const
+    {
+        at(slab, [&](auto... where) { tma_prefetch(map, where...); });
+    }
+};
+
+// The windows of a run of output pixels.
+template <class K>
+struct WindowBox {
+    const TensorMap *map;
+    int x, y, image;
+
+    INGOT_DEVICE void load(uint32_t to, uint32_t barrier, int slab) const
+    {
+        const int tap = Slabs<K>::tap(slab);
+        tma_load_im2col(to, map, barrier, Slabs<K>::within(slab), x, y, image,
+                        tap % K::taps_x * K::dilation_x, tap / K::taps_x * K::dilation_y);
+    }
+};
+
+// These read memory if the operand's address depends on it; see `b_early`.
+template <class K>
+INGOT_DEVICE auto a_box(const K &k, typename K::Index batch, int row)
+{
+    if constexpr (K::spatial != 0)
+        return WindowBox<K>{k.map_a, row % K::size_x * K::stride_x - K::before_x,
+                            row / K::size_x % K::size_y * K::stride_y - K::before_y,
+                            row / (K::size_x * K::size_y)};
+    else
+        return StridedBox<K, K::a_layered>{k.map_a, row, k.a_layer(batch)};
+}
+
+template <class K>
+INGOT_DEVICE auto b_box(const K &k, typename K::Index batch, int row)
+{
+    return StridedBox<K, K::b_layered>{k.map_b, row, k.b_layer(batch)};
+}

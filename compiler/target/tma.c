@@ -1,0 +1,109 @@
+#include "target/tma.h"
+
+#include "base/checked.h"
+#include "target/cuda_families.h"
+
+enum { ELEMENT_BYTES = 2, MAX_CORNER = 127, MAX_STEP = 8 };
+
+static bool is_strided(const Operand *x)
+{
+    int64_t row_stride, chunk_stride;
+
+    return !x->valid && index_stride(x->index, VAR_ROW, &row_stride) &&
+           index_stride(x->index, VAR_CHUNK, &chunk_stride) && row_stride >= 0 &&
+           (chunk_stride == x->lanes || x->chunks == 1);
+}
+
+static bool has_windows(const Im2col *c)
+{
+    for (int i = 0; i < c->spatial; i++) {
+        const WindowAxis *axis = &c->axes[i];
+
+        if (axis->before > MAX_CORNER || axis->after > MAX_CORNER || axis->stride > MAX_STEP ||
+            (axis->taps - 1) * axis->dilation > MAX_CORNER)
+            return false;
+    }
+    return c->spatial <= 2 && c->input != NO_ARG;
+}
+
+static bool has_rows(const Operand *x, int64_t rows)
+{
+    return is_strided(x) && rows < INT32_MAX / 2 &&
+           (rows == 1 || x->index->vars & VAR_BIT(VAR_ROW));
+}
+
+bool tma_takes(const Machine *m, const Kernel *k)
+{
+    const Product *p = &k->product;
+
+    return m->wgmma && gemm_mma_takes(k) && !p->layout.bits && p->k < INT32_MAX / 2 &&
+           has_rows(&p->b, p->n) &&
+           (p->im2col.spatial ? has_windows(&p->im2col) && p->batch == 1 && p->m < INT32_MAX / 2
+                              : has_rows(&p->a, p->m));
+}
+
+int64_t tma_slabs(const Product *p)
+{
+    const int64_t run = p->im2col.spatial ? p->im2col.channels : p->k;
+
+    return p->k / run * ceil_div(run, TMA_SLAB_DEPTH);
+}
+
+/* [k, rows], and if the batch moves the matrix, a third axis that counts in the units it moves by.
+ */
+static TensorMap strided_map(const char *name, const Operand *x, int64_t rows, int64_t k,
+                             int box_rows)
+{
+    const int64_t unit = operand_batch_unit(x);
+    int64_t row_stride;
+
+    index_stride(x->index, VAR_ROW, &row_stride);
+
+    const int64_t last_start = x->index->high - (rows - 1) * row_stride - (k - x->lanes);
+    return (TensorMap){
+        .name = name,
+        .arg = x->arg,
+        .offset_bytes = x->index->low * ELEMENT_BYTES,
+        .rank = unit ? 3 : 2,
+        .dims = {k, rows, unit ? (last_start - x->index->low) / unit + 1 : 0},
+        .stride_bytes = {0, (rows > 1 ? row_stride : k) * ELEMENT_BYTES, unit * ELEMENT_BYTES},
+        .box = {TMA_SLAB_DEPTH, box_rows, 1},
+        .steps = {1, 1, 1},
+        .swizzle_bytes = TMA_ROW_BYTES};
+}
+
+/* [channels, x, y, images]; one spatial axis is an image of height 1. */
+static TensorMap window_map(const Im2col *c, int pixels)
+{
+    TensorMap map = {.name = "map_a",
+                     .arg = c->input,
+                     .rank = 4,
+                     .dims = {c->channels, 1, 1, c->images},
+                     .box = {TMA_SLAB_DEPTH, pixels},
+                     .steps = {1, 1, 1, 1},
+                     .swizzle_bytes = TMA_ROW_BYTES,
+                     .im2col = true};
+
+    for (int i = 0; i < c->spatial; i++) {
+        const WindowAxis *axis = &c->axes[c->spatial - 1 - i];
+
+        map.dims[1 + i] = c->size[c->spatial - 1 - i];
+        map.steps[1 + i] = (int)axis->stride;
+        map.lower[i] = (int)-axis->before;
+        map.upper[i] = (int)(axis->after - (axis->taps - 1) * axis->dilation);
+    }
+    map.stride_bytes[1] = c->channels * ELEMENT_BYTES;
+    for (int i = 2; i < map.rank; i++)
+        map.stride_bytes[i] = map.stride_bytes[i - 1] * map.dims[i - 1];
+    return map;
+}
+
+void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows)
+{
+    const Product *p = &k->product;
+
+    list_push(a, &s->maps,
+              p->im2col.spatial ? window_map(&p->im2col, a_rows)
+                                : strided_map("map_a", &p->a, p->m, p->k, a_rows));
+    list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
+}

@@ -1,0 +1,19 @@
+/* A product's operands as the copy engine (TMA) reads them, for codegen/kernels/tma.cuh.
+ * A *slab* is 64 elements of k for some rows, in the 128-byte swizzle that wgmma reads. */
+#ifndef INGOT_TARGET_TMA_H
+#define INGOT_TARGET_TMA_H
+
+#include "target/target.h"
+
+enum { TMA_SLAB_DEPTH = 64, TMA_ROW_BYTES = 128 };
+
+/* Whether both operands are 16-bit, unquantized, and strided or a convolution's windows. */
+bool tma_takes(const Machine *m, const Kernel *k);
+
+/* The slabs along k. Each tap of a convolution starts a new one. */
+int64_t tma_slabs(const Product *p);
+
+/* Adds the maps `map_a` and `map_b`, for boxes of so many rows. */
+void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows);
+
+#endif
