@@ -97,7 +97,7 @@ static void emit_quantized(Writer *w, const Kernel *k)
 }
 
 /* Where the batch puts the operand along the third axis of its tensor map. */
-static void emit_layer(Writer *w, const Kernel *k, const char *name, const Operand *x)
+static void emit_layer(Writer *w, const char *name, const Operand *x)
 {
     const int64_t unit = operand_batch_unit(x);
 
@@ -130,8 +130,8 @@ static void emit_boxes(Writer *w, const Kernel *k)
         emit_size(w, TEXT(w, "before_%c", "xy"[i]), axis.before);
     }
     if (!c->spatial)
-        emit_layer(w, k, "a", &k->product.a);
-    emit_layer(w, k, "b", &k->product.b);
+        emit_layer(w, "a", &k->product.a);
+    emit_layer(w, "b", &k->product.b);
 }
 
 static void emit_product(Writer *w, const Kernel *k)
