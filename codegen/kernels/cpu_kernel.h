@@ -103,13 +103,13 @@ typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, i
     static inline Type name(const Type *values, int64_t count)                                     \
     {                                                                                              \
         Type result = identity;                                                                    \
-        int64_t i = 0;                                                                             \
+        const int64_t whole = count / 16 * 16;                                                     \
                                                                                                    \
-        if (count >= 16) {                                                                         \
+        if (whole) {                                                                               \
             Type lanes[16];                                                                        \
                                                                                                    \
             memcpy(lanes, values, sizeof(lanes));                                                  \
-            for (i = 16; i + 16 <= count; i += 16)                                                 \
+            for (int64_t i = 16; i < whole; i += 16)                                               \
                 for (int j = 0; j < 16; j++)                                                       \
                     lanes[j] = name##_pair(lanes[j], values[i + j]);                               \
             for (int j = 0; j < 8; j++)                                                            \
@@ -117,8 +117,8 @@ typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, i
             for (int j = 0; j < 4; j++)                                                            \
                 result = name##_pair(result, name##_pair(lanes[j], lanes[j + 4]));                 \
         }                                                                                          \
-        for (; i < count; i++)                                                                     \
-            result = name##_pair(result, values[i]);                                               \
+        for (int i = 0; i < count % 16; i++)                                                       \
+            result = name##_pair(result, values[whole + i]);                                       \
         return result;                                                                             \
     }
 
