@@ -72,7 +72,9 @@ def test_search_finds_a_perfect_fit_that_greedy_misses(compiler, seed):
 def test_capacity(compiler):
     text = table(tiling(0, 150, 1 << 20))
     assert height(pack(compiler, text, "--capacity", "1100000").stdout) <= 1100000
-    assert "1048576 bytes are live at once" in pack(compiler, text, "--capacity=1K", status=1).stderr
+    assert (
+        "1048576 bytes are live at once" in pack(compiler, text, "--capacity=1K", status=1).stderr
+    )
     assert "--steps" in pack(compiler, text, "--capacity=1M", "--steps=0", status=1).stderr
 
 
