@@ -133,6 +133,21 @@ static bool is_worth_storing(Fusion *f, const Node *n, const Use *use, const Use
     return use->scattered && repeats >= 2 && node_count(n) >= SMALL_COUNT;
 }
 
+/* An index or a mask serves a whole row of a gather or a scatter, so it counts once. So does each
+ * side of a padding or of a pair: the side not taken is rarely worth a kernel to avoid. */
+static double operand_evaluations(const Fusion *f, const Node *n, int operand, double evaluations)
+{
+    const double count = (double)node_count(n->inputs[operand]);
+    const bool once = n->op == OP_PAD || (n->op == OP_CONCAT && n->input_count == 2) ||
+                      (n->op == OP_GATHER && operand > 0) || n->op == OP_SCATTER;
+
+    if (is_heavy(n) || value_of(f, n)->stage)
+        return count;
+    if (once)
+        return evaluations * count / (double)max64(shape_count(domain_of(n)), 1);
+    return evaluations * (double)fold_length(n);
+}
+
 static void pass_to_operands(Fusion *f, Node *n, Use *uses)
 {
     const Use *use = &uses[n->id];
@@ -142,11 +157,7 @@ static void pass_to_operands(Fusion *f, Node *n, Use *uses)
             continue;
 
         Use *operand = &uses[n->inputs[i]->id];
-        double evaluations = use->evaluations * (double)fold_length(n);
-        if (is_heavy(n))
-            evaluations = (double)node_count(n->inputs[i]);
-        else if (value_of(f, n)->stage)
-            evaluations = (double)node_count(n->inputs[0]);
+        const double evaluations = operand_evaluations(f, n, i, use->evaluations);
         operand->shared |= use->shared || (operand->owner && operand->owner != use->owner);
         operand->owner = use->owner;
         operand->scattered |= use->scattered || !keeps_order(f, n, i);

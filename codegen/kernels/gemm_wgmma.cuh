@@ -1,0 +1,276 @@
+// A product in about one wave of blocks, where latency is everything.
+//
+// The weights' first slabs are in shared memory, and the rest in L2, before the previous kernel
+// ends. So are the epilogue's weights in registers; its other inputs load while the products run.
+//
+//   swapped    the weights are wgmma's 64-row operand, so that a tile can have few rows
+//   multicast  this many blocks with the same rows each load a share of `a` for all
+//   split      this many blocks divide k, and each finishes a share of the tile's rows
+//   interleave the two warpgroups take slabs in turn, rather than 64 rows each or one idling
+#pragma once
+
+#include "body.cuh"
+#include "tma.cuh"
+
+template <class K>
+class LatencyTile
+{
+    using Index = typename K::Index;
+    static constexpr int WORKERS = 256;
+    static constexpr int cluster = K::multicast * K::split;
+    static constexpr int tall = K::swapped ? K::tile_n : K::tile_m;
+    static constexpr int wide = K::swapped ? K::tile_m : K::tile_n;
+    static constexpr int turns = K::interleave ? 2 : 1, groups = tall / 64 * turns;
+    static constexpr int a_bytes = K::tile_m * SLAB_ROW_BYTES;
+    static constexpr int stage_bytes = a_bytes + K::tile_n * SLAB_ROW_BYTES;
+
+    // Every block of a split takes as many slabs; those past the end of k are zeros.
+    static constexpr int slabs = (Slabs<K>::count + K::split - 1) / K::split;
+
+    // Sums wait for the epilogue in units of 8 rows x 16 columns, each as a warp's registers hold
+    // it. A block keeps one copy of its rows for each partial sum.
+    static constexpr int own_rows = K::tile_m / K::split, units_across = K::tile_n / 16;
+    static constexpr int unit_bytes = 512 + 32, own_units = own_rows / 8 * units_across;
+    static constexpr int partials = K::split * turns;
+    static constexpr int chunks = own_rows * K::tile_n / 8,
+                         items = (chunks + WORKERS - 1) / WORKERS;
+
+    // Alone, a block can put the sums where the slabs were.
+    static constexpr int ring_bytes = K::stages * stage_bytes;
+    static constexpr int sums_at = K::split > 1 ? ring_bytes : 0;
+    static constexpr int sums_end = sums_at + partials * own_units * unit_bytes;
+    static constexpr int barriers_at = sums_end > ring_bytes ? sums_end : ring_bytes;
+
+    static_assert(groups <= 2 && own_rows % 8 == 0 && K::tile_m / K::multicast % 8 == 0);
+    static_assert(K::stages % turns == 0 || K::stages == slabs);
+
+    const K &k;
+    const uint32_t base = shared_address(shared_memory());
+    const int peer = blockIdx.x % K::multicast, part = blockIdx.x / K::multicast % K::split;
+    const Index batch = K::batches > 1 ? blockIdx.z : 0, row = Index(blockIdx.y) * K::tile_m;
+    const Index column = Index(blockIdx.x / cluster * K::multicast + peer) * K::tile_n;
+
+    INGOT_DEVICE uint32_t full(int stage) const { return base + barriers_at + 8 * stage; }
+    INGOT_DEVICE uint32_t empty(int stage) const { return full(K::stages + stage); }
+    INGOT_DEVICE uint32_t summed() const { return full(2 * K::stages); }
+    INGOT_DEVICE uint32_t slot(int stage) const { return base + stage * stage_bytes; }
+
+    template <class Box>
+    INGOT_DEVICE void load_b(const Box &box, int i) const
+    {
+        const int stage = i % K::stages;
+        mbarrier_arrive_expect(full(stage), stage_bytes);
+        box.load(slot(stage) + a_bytes, full(stage), part * slabs + i);
+    }
+
+    template <class Box>
+    INGOT_DEVICE void load_a(const Box &box, int i) const
+    {
+        const int stage = i % K::stages;
+        if constexpr (K::multicast > 1)
+            box.multicast(slot(stage) + peer * (a_bytes / K::multicast), full(stage),
+                          part * slabs + i, ((1 << K::multicast) - 1) << (part * K::multicast));
+        else
+            box.load(slot(stage), full(stage), part * slabs + i);
+    }
+
+    template <class Box>
+    INGOT_DEVICE void request_weights(const Box &box) const
+    {
+#pragma unroll 1
+        for (int i = 0; i < K::stages; i++)
+            load_b(box, i);
+#pragma unroll 1
+        for (int i = K::stages; K::b_early && i < slabs; i++)
+            box.prefetch(part * slabs + i);
+    }
+
+    INGOT_DEVICE void release(int stage) const
+    {
+        const int lane = threadIdx.x % 32;
+        if (K::multicast == 1 && lane == 0)
+            mbarrier_arrive(empty(stage));
+        if (K::multicast > 1 && lane < K::multicast)
+            mbarrier_arrive_remote(empty(stage), part * K::multicast + lane);
+    }
+
+    INGOT_DEVICE void multiply(float (&sums)[wide / 2], int turn, int half) const
+    {
+        constexpr int tall_at = K::swapped ? a_bytes : 0, wide_at = K::swapped ? 0 : a_bytes;
+#pragma unroll(slabs <= 16 * turns ? 16 : 2)
+        for (int i = turn; i < slabs; i += turns) {
+            const int stage = i % K::stages;
+            const uint64_t left =
+                wgmma_descriptor(slot(stage) + tall_at + half * 64 * SLAB_ROW_BYTES);
+            const uint64_t right = wgmma_descriptor(slot(stage) + wide_at);
+
+            mbarrier_wait(full(stage), i / K::stages % 2);
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < 4; step++)
+                wgmma<typename K::Element, wide>(sums, left + 2 * step, right + 2 * step);
+            wgmma_commit();
+            if constexpr (slabs > K::stages) {
+                wgmma_wait<1>();
+                if (i >= turns && i - turns + K::stages < slabs)
+                    release((i - turns) % K::stages);
+            }
+        }
+        wgmma_wait<0>();
+        keep(sums);
+    }
+
+    // Hands one unit to the block that owns its rows.
+    INGOT_DEVICE void deposit(int turn, int unit_row, int unit_column, float4 values) const
+    {
+        const int unit = unit_row % (own_rows / 8) * units_across + unit_column;
+        const int at = sums_at + ((part * turns + turn) * own_units + unit) * unit_bytes +
+                       threadIdx.x % 32 * 16;
+        if constexpr (K::split > 1) {
+            const int owner = unit_row / (own_rows / 8) * K::multicast + peer;
+            cluster_store_async(cluster_address(base + at, owner), values,
+                                cluster_address(summed(), owner));
+        } else {
+            *reinterpret_cast<float4 *>(shared_memory() + at) = values;
+        }
+    }
+
+    INGOT_DEVICE void deposit_all(const float (&s)[wide / 2], int turn, int half) const
+    {
+        const int strip = 4 * half + threadIdx.x / 32 % 4; // of 16 along the tall side
+#pragma unroll
+        for (int j = 0; j < wide / 8; j++) {
+            const int i = j / 2 * 8 + j % 2 * 2;
+            if constexpr (K::swapped)
+                deposit(turn, j, strip,
+                        make_float4(s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]));
+            else
+                deposit(turn, 2 * strip + j % 2, j / 2,
+                        make_float4(s[i], s[i + 1], s[i + 4], s[i + 5]));
+        }
+    }
+
+    // Eight columns of one of this block's rows, with the partial sums added in order.
+    INGOT_DEVICE void collect(int own_row, int chunk, float (&acc)[8]) const
+    {
+        const int r = own_row % 8, unit = own_row / 8 * units_across + chunk / 2;
+        const float *at =
+            reinterpret_cast<const float *>(shared_memory() + sums_at + unit * unit_bytes) +
+            chunk % 2 * 2 + (K::swapped ? r / 2 * 4 + r % 2 : r * 16);
+#pragma unroll
+        for (int partial = 0; partial < partials; partial++, at += own_units * unit_bytes / 4) {
+#pragma unroll
+            for (int c = 0; c < 8; c += 2) {
+                const float2 pair = K::swapped ? make_float2(at[16 * c], at[16 * c + 16])
+                                               : *reinterpret_cast<const float2 *>(at + 2 * c);
+                acc[c] = partial ? acc[c] + pair.x : pair.x;
+                acc[c + 1] = partial ? acc[c + 1] + pair.y : pair.y;
+            }
+        }
+    }
+
+    template <class F>
+    INGOT_DEVICE void each_item(F f) const
+    {
+#pragma unroll
+        for (int item = 0; item < items; item++) {
+            const unsigned at = item * WORKERS + threadIdx.x;
+            const int own_row = at / (K::tile_n / 8), chunk = at % (K::tile_n / 8);
+            if (chunks % WORKERS == 0 || at < chunks)
+                f(item, own_row, chunk, row + part * own_rows + own_row, column + 8 * chunk);
+        }
+    }
+
+  public:
+    INGOT_DEVICE explicit LatencyTile(const K &k) : k(k) {}
+
+    INGOT_DEVICE void set_up() const
+    {
+        if (threadIdx.x < K::stages) {
+            mbarrier_init(full(threadIdx.x), 1);
+            mbarrier_init(empty(threadIdx.x), tall / 16 * K::multicast);
+        }
+        if (K::split > 1 && threadIdx.x == 0) {
+            mbarrier_init(summed(), 1);
+            mbarrier_arrive_expect(summed(), partials * own_units * 512);
+        }
+        if (threadIdx.x == WORKERS) {
+            tma_prefetch_map(k.map_b);
+            tma_prefetch_map(k.map_a);
+        }
+        mbarrier_init_fence();
+        if constexpr (cluster > 1) {
+            cluster_arrive();
+            cluster_wait();
+        } else {
+            __syncthreads();
+        }
+    }
+
+    INGOT_DEVICE void produce() const
+    {
+        if constexpr (!K::b_early)
+            grid_wait();
+
+        const auto b = b_box(k, batch, column);
+        request_weights(b);
+        if constexpr (K::b_early)
+            grid_wait();
+
+        const auto a = a_box(k, batch, row + peer * (K::tile_m / K::multicast));
+#pragma unroll
+        for (int i = 0; i < K::stages; i++)
+            load_a(a, i);
+#pragma unroll 1
+        for (int i = K::stages; i < slabs; i++) {
+            mbarrier_wait(empty(i % K::stages), (i / K::stages - 1) % 2);
+            load_b(b, i);
+            load_a(a, i);
+        }
+    }
+
+    INGOT_DEVICE void work() const
+    {
+        const int group = shuffle(int(threadIdx.x / 128), 0);
+        const int turn = turns > 1 ? group : 0, half = tall > 64 ? group : 0;
+        Epilogue<K> epilogues[items];
+        float sums[wide / 2] = {};
+
+        each_item(
+            [&](int i, int, int, Index r, Index c) { epilogues[i].load_weights(k, batch, r, c); });
+        grid_wait();
+        each_item(
+            [&](int i, int, int, Index r, Index c) { epilogues[i].load_inputs(k, batch, r, c); });
+        if (group < groups) {
+            multiply(sums, turn, half);
+            if constexpr (K::split == 1)
+                barrier_sync(1, 128 * groups);
+            deposit_all(sums, turn, half);
+        }
+        if constexpr (K::split > 1)
+            mbarrier_wait(summed(), 0);
+        else
+            barrier_sync(2, WORKERS);
+        each_item([&](int i, int own_row, int chunk, Index r, Index c) {
+            float acc[8];
+            collect(own_row, chunk, acc);
+            epilogues[i].finish(k, batch, r, c, acc);
+        });
+    }
+
+    INGOT_DEVICE void run() const
+    {
+        grid_trigger();
+        set_up();
+        if (threadIdx.x < WORKERS)
+            work();
+        else if (elect())
+            produce();
+    }
+};
+
+template <class K>
+INGOT_DEVICE void gemm_wgmma(const K &k)
+{
+    LatencyTile<K>(k).run();
+}

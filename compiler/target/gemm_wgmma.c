@@ -1,0 +1,164 @@
+/* The CUDA family for products that fit in a wave or two of blocks. */
+#include "target/cuda_families.h"
+
+#include "base/checked.h"
+#include "target/tma.h"
+
+#include <math.h>
+
+enum {
+    THREADS = 288,
+    MAX_CLUSTER = 8,
+    MAX_STAGES = 24,
+    MAX_GRID = 65535,
+    UNIT_BYTES = 544,      /* of 8 x 16 sums */
+    RESERVED_BYTES = 1024, /* that the driver takes for each resident block */
+};
+
+typedef struct {
+    int m, n;
+    bool swapped;
+    int split, multicast;
+    bool interleave;
+    int stages;
+} Choice;
+
+static const Choice tiles[] = {
+    {.m = 64, .n = 16},
+    {.m = 64, .n = 32},
+    {.m = 64, .n = 48},
+    {.m = 64, .n = 64},
+    {.m = 64, .n = 96},
+    {.m = 64, .n = 128},
+    {.m = 128, .n = 32},
+    {.m = 128, .n = 48},
+    {.m = 128, .n = 64},
+    {.m = 128, .n = 96},
+    {.m = 128, .n = 128},
+    {.m = 16, .n = 64, .swapped = true},
+    {.m = 32, .n = 64, .swapped = true},
+    {.m = 48, .n = 64, .swapped = true},
+    {.m = 16, .n = 128, .swapped = true},
+    {.m = 32, .n = 128, .swapped = true},
+};
+
+static int stage_bytes(const Choice *c)
+{
+    return (c->m + c->n) * TMA_ROW_BYTES;
+}
+
+static int shared_bytes(const Choice *c)
+{
+    const int ring = c->stages * stage_bytes(c);
+    const int sums = c->m * c->n / 128 * UNIT_BYTES * (c->interleave ? 2 : 1);
+
+    return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 8 * (2 * c->stages + 1);
+}
+
+static int64_t block_count(const Product *p, const Choice *c)
+{
+    return p->batch * ceil_div(p->m, c->m) * round_up(ceil_div(p->n, c->n), c->multicast) *
+           c->split;
+}
+
+static double cost(const Machine *m, const Kernel *k, const Choice *c)
+{
+    const Product *p = &k->product;
+    const double slabs = (double)ceil_div(tma_slabs(p), c->split),
+                 blocks = (double)block_count(p, c);
+    const double waves = ceil(blocks / m->processors);
+    const bool shares = 2 * (shared_bytes(c) + RESERVED_BYTES) <= m->shared_bytes + RESERVED_BYTES;
+    const double late =
+        operand_is_early(k->args.items, &p->b) && shares ? slabs - c->stages : slabs;
+
+    /* After the wait, a block takes in its rows of `a` and what did not fit of `b`. */
+    const double a_bytes = slabs * c->m * TMA_ROW_BYTES, b_bytes = late * c->n * TMA_ROW_BYTES;
+    const double intake = waves * (a_bytes + b_bytes) / 90e3;
+    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 5.5e6;
+    const double products = waves * slabs * fmax(c->m * c->n / 32.0, c->m + c->n) / 1750;
+    const double refills = (ceil(slabs / c->stages) - 1) * 0.7;
+    const double finishing = waves * c->m * c->n / c->split * 1e-4;
+
+    return 1.6 + fmax(fmax(intake, from_l2), fmax(products, refills)) + 0.2 * (intake + products) +
+           finishing + (c->split > 1 ? 0.3 + 0.02 * c->split : 0) + (c->multicast > 1 ? 0.1 : 0) +
+           (shares ? 0 : 0.4 * waves) + (c->interleave ? 0.02 : 0);
+}
+
+static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, SolutionList *list)
+{
+    const Product *p = &k->product;
+    Solution *s = solution_add(a, list, &gemm_wgmma_family);
+
+    solution_set(a, s, "tile_m", c->m);
+    solution_set(a, s, "tile_n", c->n);
+    solution_set(a, s, "swapped", c->swapped);
+    solution_set(a, s, "split", c->split);
+    solution_set(a, s, "multicast", c->multicast);
+    solution_set(a, s, "interleave", c->interleave);
+    solution_set(a, s, "stages", c->stages);
+    s->threads = THREADS;
+    s->blocks_per_processor = c->m * c->n <= 64 * 64 * c->split && c->n <= 96 ? 2 : 1;
+    s->grid[0] = round_up(ceil_div(p->n, c->n), c->multicast) * c->split;
+    s->grid[1] = ceil_div(p->m, c->m);
+    s->grid[2] = p->batch;
+    s->cluster[0] = c->split * c->multicast;
+    s->shared_bytes = shared_bytes(c);
+    s->cost_us = cost(m, k, c);
+    tma_add_maps(a, s, k, c->m / c->multicast, c->n);
+}
+
+/* The deepest ring that leaves room for a neighbour, and the deepest of all. */
+static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)
+{
+    const int64_t slabs = ceil_div(tma_slabs(&k->product), c.split);
+    const int budgets[] = {(m->shared_bytes - RESERVED_BYTES) / 2, m->shared_bytes};
+    const int turns = c.interleave ? 2 : 1;
+    int previous = 0;
+
+    for (int i = 0; i < COUNT(budgets); i++) {
+        c.stages = (int)min64(slabs, MAX_STAGES);
+        while (c.stages &&
+               (shared_bytes(&c) > budgets[i] || (c.stages < slabs && c.stages % turns)))
+            c.stages--;
+        if (c.stages > previous && (c.stages == slabs || c.stages >= 2 * turns + 1))
+            add(a, m, k, &c, list);
+        previous = c.stages;
+    }
+}
+
+static bool suits(const Machine *m, const Product *p, const Choice *c)
+{
+    const int64_t blocks = block_count(p, c), slabs = ceil_div(tma_slabs(p), c->split);
+    const bool one_group = (c->swapped ? c->n : c->m) == 64;
+
+    if (c->split * c->multicast > MAX_CLUSTER || c->m / c->split % 8 || c->m / c->multicast % 8 ||
+        c->m % c->split || c->m % c->multicast)
+        return false;
+    /* A convolution's windows cannot be multicast, and past its last tap they are not zeros. */
+    if (p->im2col.spatial && (c->multicast > 1 || tma_slabs(p) % c->split))
+        return false;
+    if ((c->split > 1 && slabs < 2) || ceil_div(p->n, c->n) < c->multicast ||
+        (c->interleave && (!one_group || slabs < 4)))
+        return false;
+    if ((c->m > 16 && c->m >= 2 * p->m) || (c->n > (c->swapped ? 64 : 16) && c->n >= 2 * p->n))
+        return false;
+    return p->batch <= MAX_GRID && ceil_div(p->m, c->m) <= MAX_GRID &&
+           blocks <= (c->split * c->multicast > 1 ? 1 : 3) * (int64_t)m->processors + 12;
+}
+
+static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    for (int i = 0; i < COUNT(tiles) && tma_takes(m, k); i++) {
+        Choice c = tiles[i];
+
+        for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
+            for (c.multicast = 1; c.multicast <= 4; c.multicast *= 2)
+                for (int interleave = 0; interleave < 2; interleave++) {
+                    c.interleave = interleave;
+                    if (suits(m, &k->product, &c))
+                        add_rings(a, m, k, c, list);
+                }
+    }
+}
+
+const Family gemm_wgmma_family = {"gemm_wgmma", TARGET_CUDA, KERNEL_PRODUCT, propose};
