@@ -1,0 +1,119 @@
+"""The CUDA attention families on awkward shapes, against NumPy."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from harness import relative_error
+from solutions import tunings
+
+
+@dataclass
+class Case:
+    solution: str  # the one that the quick test uses
+    queries: int
+    keys: int
+    size: int = 64
+    value_size: int = 0
+    heads: int = 2
+    kv_heads: int = 2
+    batch: int = 1
+    mask: str = ""  # "keys" or "all"
+    bias: bool = False
+    length: tuple[int, ...] = ()
+    offset: tuple[int, ...] = ()
+    scale: float = 0.125
+    dtype: str = "f16"
+    output: str = "f32"
+
+
+SPLIT, TILED = "attention_split ", "attention_tiled "
+DECODE = {"heads": 6, "batch": 3}
+CASES = {
+    "encoder": Case(SPLIT + "splits=1", 19, 197, 32, batch=2, mask="keys", output="f16"),
+    "two row tiles": Case(SPLIT + "tile_rows=32 splits=2", 41, 150, 24, 40, mask="all", bias=True),
+    "decode": Case(SPLIT + "splits=8 eager=1", 1, 700, **DECODE, length=(513, 0, 700)),
+    "long decode": Case(SPLIT + "splits=1 eager=0", 1, 900, 128, **DECODE, length=(1, 899, 300)),
+    "wide decode": Case(SPLIT + "splits=4", 3, 300, 256, kv_heads=1, length=(140,), offset=(137,)),
+    "prefill": Case(
+        TILED + "warpgroups=1 warps=8", 70, 200, heads=4, batch=2, length=(190, 33),
+        offset=(120, -9), dtype="bf16", output="bf16",
+    ),
+    "two panels": Case(TILED + "warpgroups=1", 65, 130, 72, 128, mask="keys", scale=-0.1),
+    "odd sizes": Case(TILED + "tile_rows=128 warps=4", 130, 75, 8, 24, bias=True, output="f16"),
+    "widest": Case(TILED + "tile_keys=32", 20, 70, 256, 248, mask="all", offset=(50,)),
+}  # fmt: skip
+
+
+def random_inputs(c):
+    """Floats are multiples of 1/32, which both 16-bit types hold exactly."""
+    rng = np.random.default_rng(0)
+
+    def floats(*shape):
+        return np.round(rng.standard_normal((c.batch, *shape)) * 32).astype(np.float32) / 32
+
+    x = {
+        "q": floats(c.queries, c.heads, c.size),
+        "k": floats(c.keys, c.kv_heads, c.size),
+        "v": floats(c.keys, c.kv_heads, c.value_size or c.size),
+    }
+    if c.mask:
+        shape = (1, 1) if c.mask == "keys" else (c.heads, c.queries)
+        x["mask"] = rng.random((c.batch, *shape, c.keys)) < 0.7
+        x["mask"][1:, 0, 0] = x["mask"][0, 1:, -1] = False  # some rows see nothing
+    if c.bias:
+        x["bias"] = floats(c.heads, c.queries, c.keys)
+        x["bias"][..., ::7] = -np.inf
+        x["bias"][:, 0, 1] = np.finfo(np.float32).min  # swamps the scores, but hides nothing
+    x |= {name: np.int32(v) for name, v in (("length", c.length), ("offset", c.offset)) if v}
+    for sequence, length in enumerate(c.length):
+        x["k"][sequence, length:] = x["v"][sequence, length:] = np.nan
+    return x
+
+
+def reference(c, x):
+    k, v = (np.nan_to_num(x[n]).astype(float).repeat(c.heads // c.kv_heads, 2) for n in "kv")
+    scores = np.einsum("bqhd,bkhd->bhqk", x["q"], k) * c.scale + x.get("bias", 0)
+    key, query = np.arange(c.keys), np.arange(c.queries)[:, None]
+    length, offset = (np.reshape(x.get(n, c.keys), (-1, 1, 1, 1)) for n in ("length", "offset"))
+    scores = np.where(
+        x.get("mask", True) & (key < length) & (key <= offset + query), scores, -np.inf
+    )
+    weights = np.exp(scores - np.nan_to_num(scores.max(-1, keepdims=True), neginf=0))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+    return np.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def source(c, x):
+    """A 16-bit result is the input of a product, as it is in a model."""
+    types = {"float32": "f32", "int32": "i32", "bool": "bool"}
+    inputs = ", ".join(f"{name}: {types[v.dtype.name]}{list(v.shape)}" for name, v in x.items())
+    options = "".join(f", {name} = {name}" for name in x if name not in "qkv")
+    result = f"attention(q, k, v, scale = {c.scale}{options})"
+    if c.output != "f32":
+        size = c.value_size or c.size
+        result = f"affine({result}, f32(arange({size})[:, none] == arange({size})))"
+    return f"entry f({inputs}) -> (y) {{ return {result} }}"
+
+
+def check(device, c, words, most):
+    x = random_inputs(c)
+    model, expected, flags = source(c, x), reference(c, x), ("--dtype", c.dtype)
+    for solution, tuning in itertools.islice(tunings(device, model, *flags, words=words), most):
+        y = device.run(model, x, *flags, "--tuning", tuning)["y"]
+        assert relative_error(y, expected) < (6e-4 if c.dtype == "f16" else 5e-3), solution
+        assert not y[~expected.any(-1)].any(), solution
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_solution(device, name):
+    check(device, CASES[name], CASES[name].solution, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [SPLIT, TILED])
+@pytest.mark.parametrize("name", CASES)
+def test_every_solution(device, name, family):
+    check(device, CASES[name], family, None)

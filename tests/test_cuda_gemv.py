@@ -1,0 +1,112 @@
+"""The CUDA family for products of few rows on awkward shapes, against NumPy."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from harness import relative_error
+from solutions import tunings
+
+
+@dataclass
+class Case:
+    solution: str  # the one that the quick test uses
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    norm: bool = False
+    bits: int = 0
+    group: int = 0
+    zeros: bool = False
+    experts: int = 0  # then each row has its own
+
+
+CASES = {
+    "ring wraps": Case("bulk=1 ahead=0", 1, 45, 40008),
+    "threads copy": Case("bulk=0", 3, 2211, 1032, "f16", norm=True),
+    "two token tiles": Case("warps=4", 13, 5403, 72, "f16"),
+    "f32": Case("", 5, 1100, 100, "f32", norm=True),
+    "routed": Case("early=0", 6, 410, 264, experts=5),
+    "int4": Case("tile_rows=32", 1, 4500, 640, norm=True, bits=4, group=128),
+    "int4 zeros": Case("warps=16", 8, 70, 1120, "f16", bits=4, group=32, zeros=True),
+    "int4 odd group": Case("", 2, 50, 200, bits=4, group=20, zeros=True),
+    "int8 rows": Case("bulk=0", 4, 90, 1000, bits=8),
+    "int8 routed": Case("", 3, 40, 96, "f16", bits=8, group=48, zeros=True, experts=4),
+    "int2": Case("", 9, 33, 1216, bits=2, group=64),
+    "int2 f32": Case("", 2, 33, 200, "f32", bits=2, group=32, zeros=True),
+}
+
+
+def random_problem(c):
+    """The inputs, the checkpoint, and the weight that it stands for. Every number is exact in both
+    16-bit types, so only what kernels hand to each other is rounded."""
+    rng = np.random.default_rng(0)
+
+    def floats(*shape):
+        return np.round(rng.standard_normal(shape) * 32).astype(np.float32) / 32
+
+    rows = (c.experts, c.n) if c.experts else (c.n,)
+    inputs = {"x": floats(c.m, c.k), "residual": floats(c.m, c.n)}
+    stored = {"bias": floats(c.n)} | ({"norm.weight": floats(c.k)} if c.norm else {})
+    if c.experts:
+        inputs["chosen"] = rng.integers(0, c.experts, c.m, np.int32)
+    if not c.bits:
+        stored["w"] = floats(*rows, c.k)
+        return inputs, stored, stored["w"]
+
+    group = np.arange(c.k) // (c.group or c.k)
+    shape = (*rows, group[-1] + 1)
+    stored["codes"] = rng.integers(0, 1 << c.bits, (*rows, c.k), np.uint8)
+    stored["scales"] = np.float32(2.0 ** rng.integers(-3, 1, shape))
+    zeros = np.full(shape, 1 << (c.bits - 1), np.float32)
+    if c.zeros:
+        zeros = stored["zeros"] = np.float32(rng.integers(0, 1 << c.bits, shape))
+    return inputs, stored, (stored["codes"] - zeros[..., group]) * stored["scales"][..., group]
+
+
+def source(c):
+    w = "param(weights.w)"
+    if c.bits:
+        zeros = "param(weights.zeros)" if c.zeros else "none"
+        parts = f"param(weights.codes), param(weights.scales), {zeros}"
+        w = f"dequantize({parts}, {c.bits}, {c.group or c.k})"
+    x = "rms_norm(weights.norm, x)" if c.norm else "x"
+    product = f"routed({x}, {w}, chosen)" if c.experts else f"affine({x}, {w})"
+    chosen = f", chosen: i32[{c.m}]" if c.experts else ""
+    return f"""
+    entry f(x: f32[{c.m}, {c.k}], residual: f32[{c.m}, {c.n}]{chosen}) -> (y) {{
+        return {product} + param(weights.bias) + residual
+    }}
+    """
+
+
+def reference(c, inputs, stored, w):
+    x = inputs["x"].astype(float)
+    if c.norm:
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * stored["norm.weight"]
+    y = np.einsum("mk,mnk->mn", x, w[inputs["chosen"]]) if c.experts else x @ w.T
+    return y + stored["bias"] + inputs["residual"]
+
+
+def check(device, c, words, most):
+    inputs, stored, w = random_problem(c)
+    model, expected, flags = source(c), reference(c, inputs, stored, w), ("--dtype", c.dtype)
+    bound = {"f16": 4e-4, "bf16": 3e-3}.get(c.dtype, 1e-5) if c.norm or c.experts else 1e-5
+    choices = tunings(device, model, *flags, words=words, weights=stored)
+    for solution, tuning in itertools.islice(choices, most):
+        y = device.run(model, inputs, *flags, "--tuning", tuning, weights=stored)["y"]
+        assert relative_error(y, expected) < bound, solution
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_solution(device, name):
+    check(device, CASES[name], "gemv " + CASES[name].solution, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_solution(device, name):
+    check(device, CASES[name], "gemv", None)
