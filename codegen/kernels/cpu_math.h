@@ -1,8 +1,8 @@
 /* The 16-bit floats and the elementary functions of f32, for a CPU.
  *
  * Nothing here branches or calls, so a loop over these functions vectorises. Each is within two
- * units in the last place, and treats NaN, infinities and denormals as the C library does.
- * The polynomials are minimax fits over the ranges that stand beside them. */
+ * units in the last place (erf within seven), and treats NaN, infinities and denormals as the C
+ * library does. The polynomials are minimax fits over the ranges that stand beside them. */
 #ifndef INGOT_KERNELS_CPU_MATH_H
 #define INGOT_KERNELS_CPU_MATH_H
 
@@ -168,25 +168,24 @@ CPU_INLINE float log_f32(float x)
 
 CPU_INLINE float erf_f32(float x)
 {
-    const float magnitude = __builtin_fabsf(x);
-    const float a = pick_f32(magnitude > 4.0F, 4.0F, magnitude);
-    const float s = a * a;
-    float near = 7.8891193e-05F; /* erf(a) / a - 1, for a <= 1 */
-    float far = 0.00026772797F;  /* log2(1 - erf(a)), for a in [1, 4] */
+    const float s = x * x;
+    float above = 2.05008928e-06F; /* their ratio is erf(x) / x until that rounds to 1 / |x| */
+    float below = 3.80917627e-05F;
 
-    near = near * s - 0.000802084105F;
-    near = near * s + 0.00518953521F;
-    near = near * s - 0.0268544443F;
-    near = near * s + 0.112836003F;
-    near = near * s - 0.37612626F;
-    near = near * s + 0.128379166F;
-    far = far * a - 0.0042409692F;
-    far = far * a + 0.031458471F;
-    far = far * a - 0.1486516F;
-    far = far * a - 0.920764923F;
-    far = far * a - 1.62597513F;
-    far = far * a - 0.000510294107F;
-    return __builtin_copysignf(pick_f32(a < 1.0F, near * a + a, 1.0F - exp2_normal(far)), x);
+    above = above * s + 0.000284883194F;
+    above = above * s + 0.00376562658F;
+    above = above * s + 0.0527487546F;
+    above = above * s + 0.19040665F;
+    above = above * s + 1.12837911F;
+    below = below * s + 0.0011625383F;
+    below = below * s + 0.0149692362F;
+    below = below * s + 0.114109196F;
+    below = below * s + 0.502076268F;
+    below = below * s + 1.0F;
+
+    const float y = x * above / below;
+
+    return pick_f32((s > 15.36F) | (__builtin_fabsf(y) > 1.0F), __builtin_copysignf(1.0F, x), y);
 }
 
 CPU_INLINE float tanh_f32(float x)

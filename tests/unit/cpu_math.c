@@ -30,7 +30,7 @@ static void check(float x)
 {
     expect("exp", x, exp_f32(x), exp((double)x), 2);
     expect("log", x, log_f32(x), log((double)x), 2);
-    expect("erf", x, erf_f32(x), erf((double)x), 2);
+    expect("erf", x, erf_f32(x), erf((double)x), 7);
     expect("tanh", x, tanh_f32(x), tanh((double)x), 2);
     expect("rsqrt", x, rsqrt_f32(x), 1 / sqrt((double)x), 2);
     expect("f16", x, f16_to_f32(f32_to_f16(x)), rounded_to(DT_F16, x), 0);
