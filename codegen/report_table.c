@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { MAX_COLUMNS = 10, FUSED_SHOWN = 6, NAME_WIDTH = 24 };
+enum { MAX_COLUMNS = 11, FUSED_SHOWN = 6, NAME_WIDTH = 24 };
 
 /* Rows of text, aligned when printed. */
 typedef struct {
@@ -91,6 +91,19 @@ static const char *counted(Arena *a, int count, const char *noun)
     return arena_format(a, "%d %s%s", count, noun, count == 1 ? "" : "s");
 }
 
+/* "gemm_mma 128x64": the family, and the parameters that it calls tile_something. */
+static const char *tile_text(Arena *a, const Solution *s)
+{
+    Writer w = {.arena = a};
+    int sizes = 0;
+
+    emit(&w, "%s", s->family->name);
+    for (int i = 0; i < s->parameters.count; i++)
+        if (strncmp(s->parameters.items[i].name, "tile_", strlen("tile_")) == 0)
+            emit(&w, "%s%" PRId64, sizes++ ? "x" : " ", s->parameters.items[i].value);
+    return w.text;
+}
+
 /* Empty when it is just the previous command. */
 static const char *after_text(Arena *a, const Command *c)
 {
@@ -121,14 +134,14 @@ static void print_arena(Writer *w, Arena *a, const Schedule *s)
 static void print_entry(Writer *w, const Routine *r, const Schedule *s, const KernelFacts *facts)
 {
     Arena *a = arena_create();
-    Grid g = {.arena = a, .alignments = s->branches ? "><<<>>>><<" : "><<<>>>><"};
+    Grid g = {.arena = a, .alignments = s->branches ? "><<<<>>>><<" : "><<<<>>>><"};
     const char *last_heads[] = {s->branches ? "after" : "fused", "fused"};
     double flops = 0, bytes = 0;
 
     emit_line(w, "entry %s: %s", report_printable(a, r->entry->name),
               counted(a, r->commands.count, "command"));
-    grid_row(&g, "#", "source", "result", "kernel", "bytes", "FLOPs", "workspace", "est. us",
-             last_heads[0], last_heads[1]);
+    grid_row(&g, "#", "source", "result", "kernel", "tile", "bytes", "FLOPs", "workspace",
+             "est. us", last_heads[0], last_heads[1]);
     for (int i = 0; i < r->commands.count; i++) {
         const Command *c = r->commands.items[i];
         const KernelFacts *k = &facts[c->kernel->id];
@@ -136,14 +149,14 @@ static void print_entry(Writer *w, const Routine *r, const Schedule *s, const Ke
 
         grid_row(&g, arena_format(a, "%d", c->id), loc_text(a, c->loc),
                  shortened(a, report_printable(a, report_results(a, c))), c->kernel->name,
-                 bytes_text(a, (int64_t)k->bytes), count_text(a, k->flops),
-                 c->workspace ? bytes_text(a, c->workspace->bytes) : "-",
+                 tile_text(a, c->kernel->solutions[0]), bytes_text(a, (int64_t)k->bytes),
+                 count_text(a, k->flops), c->workspace ? bytes_text(a, c->workspace->bytes) : "-",
                  arena_format(a, "%.1f", k->cost_us), s->branches ? after_text(a, c) : fused,
                  fused);
         flops += k->flops;
         bytes += k->bytes;
     }
-    grid_row(&g, "", "total", "", "", bytes_text(a, (int64_t)bytes), count_text(a, flops), "",
+    grid_row(&g, "", "total", "", "", "", bytes_text(a, (int64_t)bytes), count_text(a, flops), "",
              arena_format(a, "%.1f", s->cost_us), "", "");
     grid_print(w, &g);
     print_arena(w, a, s);
@@ -162,7 +175,7 @@ static void print_kernels(Writer *w, const Plan *plan, const KernelFacts *facts)
         for (int j = 0; j < p->routines.items[i].commands.count; j++)
             uses[p->routines.items[i].commands.items[j]->kernel->id]++;
     emit_line(w, "%s", counted(a, plan->kernels.count, "kernel"));
-    grid_row(&g, "kernel", "uses", "problem", "machine", "family and tile");
+    grid_row(&g, "kernel", "uses", "problem", "machine", "solution");
     for (int i = 0; i < plan->kernels.count; i++) {
         const Kernel *k = plan->kernels.items[i];
 

@@ -130,7 +130,7 @@ def test_guards_keep_live_buffers_apart(planner):
 def test_table_shows_every_command(planner):
     plan = planner.plan(LAYERS)
     text = planner.command("plan", LAYERS).stdout
-    rows = re.findall(r"^ +(\d+) +model\.ingot:\d+:\d+ .* (\w+_\d+) +[\d.]+ \w*B ", text, re.M)
+    rows = re.findall(r"^ +(\d+) +model\.ingot:\d+:\d+ .* ([a-z]+_\d+) .* [\d.]+ \w*B ", text, re.M)
     assert rows == [(str(c["id"]), c["kernel"]) for e in plan["entries"] for c in e["commands"]]
     assert all(kernel["solutions"][0] in text for kernel in plan["kernels"])
     assert re.search(rf"total .* {plan['memory']['total']}\n", text)

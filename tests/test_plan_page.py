@@ -100,3 +100,12 @@ def test_a_wrong_profile_is_refused(compiler, kernels, words):
         MODEL, "--html", page, "--profile", write_trace(compiler, kernels)
     )
     assert not page.exists()
+
+
+def test_page_takes_the_trace_that_a_program_writes(compiler):
+    page, trace = compiler.fresh("plan.html"), compiler.fresh("trace.json")
+    compiler.build(MODEL)("--entry", "second", "--profile", "--trace", trace)
+    compiler.command("plan", MODEL, "--html", page, "--profile", trace)
+    extras = re.findall(r'<script id="extras"[^>]*>(.*?)</script>', page.read_text(), re.S)[0]
+    (event,) = json.loads(trace.read_text())["traceEvents"]
+    assert json.loads(extras)["times"] == [[], [event["dur"]]]
