@@ -229,7 +229,8 @@ class Model:
         raw = _library.Statistics(size=ctypes.sizeof(_library.Statistics))
         self._invoke("ingot_stats", raw)
         values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Statistics)}
-        return Statistics(**values | {"arch": text(raw.arch)})
+        values["arch"] = text(raw.arch)
+        return Statistics(**values)
 
 
 def load(

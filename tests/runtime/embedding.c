@@ -1,0 +1,408 @@
+/* What a server relies on, checked on subject.ingot with a gain of [1, 10].
+ *
+ *     embedding SCENARIO [COUNT]
+ *
+ * Built with ON_GPU, it also has the scenarios that use the driver. */
+#include "spy.h"
+
+#include "runtime/program.h"
+
+#include <pthread.h>
+#include <string.h>
+
+enum { ADD, TWICE, PROJECT }; /* the entries */
+enum { D = 128, THREADS = 4 };
+
+static ingot_model *create(const ingot_options *options)
+{
+    ingot_model *m;
+
+    OK(ingot_create(ingot_default_program, options, &m));
+    return m;
+}
+
+static ingot_statistics stats_of(ingot_model *m)
+{
+    ingot_statistics stats = {.size = sizeof stats};
+
+    OK(ingot_stats(m, &stats));
+    return stats;
+}
+
+/* Adds 1, and checks that this makes `count` times in all. */
+static void add_one(ingot_model *m, int count)
+{
+    float x[] = {1, 1};
+    float y[2];
+
+    OK(ingot_call(m, ADD, (void *[]){x, y}));
+    CHECK(y[0] == count && y[1] == 10 * count);
+}
+
+/* Halves from 0.5 to 1. */
+static void fill_matrix(uint16_t *x, int seed)
+{
+    for (int i = 0; i < D * D; i++)
+        x[i] = 0x3800 + (i * 31 + seed * 17) % 1024;
+}
+
+/* Every request of an instance's whole life fails in turn. */
+
+static ingot_status live(const ingot_options *options, ingot_model **m, ingot_model **clone)
+{
+    static uint16_t x[D * D];
+    static float y[D * D];
+    ingot_status status = ingot_create(ingot_default_program, options, m);
+
+    CHECK((status == INGOT_OK) == (*m != NULL));
+    status = status ? status : ingot_call(*m, PROJECT, (void *[]){x, y});
+    status = status ? status : ingot_clone(*m, clone);
+    status = status ? status : ingot_reset(*clone);
+    status = status ? status : ingot_load_weights(*m, NULL);
+    status = status ? status : ingot_get_state(*clone, 0, y);
+    return status ? status : ingot_sync(*clone);
+}
+
+static void failures(int variant)
+{
+    ingot_options options = INGOT_OPTIONS;
+
+    options.threads = 3;
+    options.sequential = variant == 2;
+    spy.failure = variant == 1 ? 1 : CUDA_ERROR_OUT_OF_MEMORY;
+    for (long request = 1;; request++) {
+        ingot_model *m = NULL;
+        ingot_model *clone = NULL;
+
+        spy.failed = NULL;
+        spy.failure_matters = false;
+        spy.countdown = request;
+
+        const ingot_status status = live(&options, &m, &clone);
+
+        CHECK(status == INGOT_OK ? !spy.failure_matters : spy.failed && *ingot_error(NULL));
+        ingot_destroy(m);
+        ingot_destroy(clone);
+        if (spy.live)
+            fprintf(stderr, "after request %ld, %s, failed\n", request, spy.failed);
+        CHECK(spy.live == 0);
+        if (!spy.failed) {
+            printf("%ld requests\n", request - 1);
+            return;
+        }
+    }
+}
+
+/* Clones run at once, and outlive their source, while the weights are loaded again. */
+
+typedef struct {
+    ingot_model *model;
+    int calls;
+    uint16_t x[D * D];
+    float y[D * D];
+} Worker;
+
+static void *work(void *context)
+{
+    Worker *w = context;
+
+    for (int i = 1; i <= w->calls; i++) {
+        add_one(w->model, i);
+        OK(ingot_call(w->model, PROJECT, (void *[]){w->x, w->y}));
+    }
+    return NULL;
+}
+
+static void clones(int calls)
+{
+    static Worker workers[THREADS];
+    ingot_options options = INGOT_OPTIONS;
+    pthread_t threads[THREADS];
+
+    options.threads = 3;
+
+    ingot_model *m = create(&options);
+
+    add_one(m, 1);
+    for (int t = 0; t < THREADS; t++) {
+        OK(ingot_clone(m, &workers[t].model));
+        workers[t].calls = calls;
+        fill_matrix(workers[t].x, 0);
+        CHECK(pthread_create(&threads[t], NULL, work, &workers[t]) == 0);
+    }
+    OK(ingot_load_weights(m, NULL));
+    ingot_destroy(m);
+    for (int t = 0; t < THREADS; t++) {
+        pthread_join(threads[t], NULL);
+        CHECK(memcmp((char *)workers[t].y, (char *)workers[0].y, sizeof workers[0].y) == 0);
+        ingot_destroy(workers[t].model);
+    }
+}
+
+/* Bad pointers and options are refused, and a fault is reported once. */
+static void refusals(int unused)
+{
+    ingot_options options = {0};
+    ingot_model *m;
+    float x[5] = {1, 2, 3, 2000};
+    float y[2];
+
+    (void)unused;
+    CHECK(ingot_create(ingot_default_program, &options, &m) == INGOT_BAD_ARGUMENT && !m);
+    options = (ingot_options){.size = offsetof(ingot_options, arch), .threads = -1};
+    m = create(&options); /* an older caller's, which ends before `threads` */
+    CHECK(ingot_call(m, TWICE, (void *[]){x, x + 1}) == INGOT_BAD_ARGUMENT);
+    CHECK(strcmp(ingot_error(m), "twice: the output 'y' overlaps 'x'") == 0);
+    CHECK(ingot_call(m, TWICE, (void *[]){NULL, y}) == INGOT_BAD_ARGUMENT);
+    CHECK(ingot_call(m, 3, (void *[]){x, y}) == INGOT_BAD_ARGUMENT);
+    CHECK(ingot_sync(NULL) == INGOT_BAD_ARGUMENT && ingot_get_state(m, 1, y) == INGOT_BAD_ARGUMENT);
+    CHECK(ingot_call(m, TWICE, (void *[]){x + 2, y}) == INGOT_FAULT);
+    CHECK(strstr(ingot_error(m), "subject.ingot:13:") && strstr(ingot_error(m), "x is too large"));
+    OK(ingot_call(m, TWICE, (void *[]){x + 1, x + 3})); /* host pointers need no alignment */
+    CHECK(x[3] == 4 && x[4] == 6);
+
+    const long allocations = spy.host_allocations;
+
+    add_one(m, 1);
+    OK(ingot_reset(m));
+    add_one(m, 1);
+    CHECK(spy.host_allocations == allocations);
+    ingot_destroy(m);
+}
+
+#ifdef ON_GPU
+
+static void use_context(void)
+{
+    CUcontext context;
+
+    OK(ingot_cuda_load());
+    OK(CUDA(DevicePrimaryCtxRetain, &context, 0));
+    OK(CUDA(CtxPushCurrent_v2, context));
+    spy.live -= 2; /* until the process ends */
+}
+
+static void put(void *device, const void *data, size_t bytes)
+{
+    OK(CUDA(MemcpyHtoDAsync_v2, (uintptr_t)device, data, bytes, NULL));
+    OK(CUDA(StreamSynchronize, NULL));
+}
+
+static void get(void *data, const void *device, size_t bytes)
+{
+    OK(CUDA(MemcpyDtoHAsync_v2, data, (uintptr_t)device, bytes, NULL));
+    OK(CUDA(StreamSynchronize, NULL));
+}
+
+static void *on_device(const void *data, size_t bytes)
+{
+    CUdeviceptr pointer;
+
+    OK(CUDA(MemAlloc_v2, &pointer, bytes));
+    spy.live--;
+    put((void *)(uintptr_t)pointer, data, bytes);
+    return (void *)(uintptr_t)pointer;
+}
+
+static void *pair(float a, float b)
+{
+    return on_device((float[]){a, b}, 2 * sizeof(float));
+}
+
+static bool holds(const void *device, float a, float b)
+{
+    float values[2];
+
+    get(values, device, sizeof values);
+    return values[0] == a && values[1] == b;
+}
+
+static void accounting(int unused)
+{
+    ingot_model *m = create(NULL);
+    ingot_model *clone;
+    const ingot_statistics s = stats_of(m);
+
+    (void)unused;
+    CHECK((uint64_t)spy.device_bytes == s.total_bytes && spy.calls[CALL_GraphLaunch] == 0);
+    OK(ingot_clone(m, &clone));
+    CHECK((uint64_t)spy.device_bytes == 2 * s.total_bytes - s.weights_bytes);
+    printf("%llu bytes, and %llu of the driver's\n", (unsigned long long)s.total_bytes,
+           (unsigned long long)s.driver_bytes);
+    ingot_destroy(m);
+    ingot_destroy(clone);
+}
+
+static long resident_pages(void)
+{
+    FILE *file = fopen("/proc/self/statm", "r");
+    char line[128];
+
+    CHECK(file && fgets(line, sizeof line, file));
+    fclose(file);
+    return strtol(strchr(line, ' '), NULL, 10);
+}
+
+/* A repeated call is one graph launch, between a push and a pop of the context, and leaks nothing.
+ */
+static void steady(int calls)
+{
+    enum { WARM_UP_SHARE = 10, SLACK_PAGES = 256 };
+    ingot_model *m = create(NULL);
+    void *ports[] = {pair(1, 0), pair(0, 0)};
+    const int warm_up = calls / WARM_UP_SHARE + 1;
+
+    for (int i = 0; i < warm_up; i++)
+        OK(ingot_call_async(m, ADD, NULL, ports));
+
+    const long pages = resident_pages();
+    const long driver_calls = spy.driver_calls, launches = spy.calls[CALL_GraphLaunch];
+    const long allocations = spy.host_allocations;
+
+    for (int i = 0; i < calls; i++)
+        OK(ingot_call_async(m, ADD, NULL, ports));
+    CHECK(spy.calls[CALL_GraphLaunch] - launches == calls);
+    CHECK(spy.driver_calls - driver_calls == 3L * calls && spy.host_allocations == allocations);
+    OK(ingot_sync(m));
+    CHECK(holds(ports[1], warm_up + calls, 0) && resident_pages() - pages < SLACK_PAGES);
+    ingot_destroy(m);
+}
+
+/* Only the first and last products touch a port; on Hopper the first does so by a tensor map. */
+static void rebind_products(ingot_model *m, bool sequential)
+{
+    static uint16_t x[D * D];
+    static float expected[D * D], y[D * D];
+
+    for (int seed = 1; seed <= 2; seed++) {
+        fill_matrix(x, seed);
+        OK(ingot_call(m, PROJECT, (void *[]){x, expected}));
+
+        void *ports[] = {on_device(x, sizeof x), on_device(y, sizeof y)};
+
+        memset(x, 0, sizeof x);
+        OK(ingot_call(m, PROJECT, (void *[]){x, y}));
+        CHECK(memcmp((char *)y, (char *)expected, sizeof y) != 0);
+
+        const uint64_t patched = stats_of(m).nodes_patched;
+
+        OK(ingot_call_async(m, PROJECT, NULL, ports));
+        CHECK(stats_of(m).nodes_patched - patched == (sequential ? 0 : 2));
+        get(y, ports[1], sizeof y);
+        CHECK(memcmp((char *)y, (char *)expected, sizeof y) == 0);
+    }
+}
+
+static void rebinding(int sequential)
+{
+    ingot_model *m =
+        create(&(ingot_options){.size = sizeof(ingot_options), .sequential = sequential});
+    void *first[] = {pair(1, 2), pair(0, 0)};
+    void *second[] = {pair(3, 4), pair(0, 0)};
+
+    OK(ingot_call_async(m, TWICE, NULL, first));
+    OK(ingot_call_async(m, TWICE, NULL, second));
+    CHECK(holds(first[1], 2, 4) && holds(second[1], 6, 8));
+    put(second[0], (float[]){5, 6}, 2 * sizeof(float));
+    OK(ingot_call_async(m, TWICE, NULL, second));
+    CHECK(holds(first[1], 2, 4) && holds(second[1], 10, 12));
+    rebind_products(m, sequential);
+    CHECK((spy.calls[CALL_GraphLaunch] == 0) == sequential);
+
+    CHECK(ingot_call_async(m, TWICE, NULL, (void *[]){(float *)first[0] + 1, first[1]}) ==
+          INGOT_BAD_ARGUMENT);
+    OK(ingot_call_async(m, TWICE, NULL, (void *[]){pair(1, 2000), first[1]}));
+    OK(ingot_call_async(m, TWICE, NULL, first));
+    CHECK(ingot_sync(m) == INGOT_FAULT);
+    OK(ingot_sync(m));
+    ingot_destroy(m);
+}
+
+/* Calls keep their order across streams, even ones that are destroyed at once. */
+static void streams(int calls)
+{
+    ingot_model *m = create(NULL);
+    void *ports[] = {pair(1, 1), pair(0, 0)};
+    CUstream lasting;
+
+    OK(CUDA(StreamCreate, &lasting, CU_STREAM_NON_BLOCKING));
+    for (int i = 0; i < calls; i++) {
+        CUstream brief;
+
+        OK(CUDA(StreamCreate, &brief, CU_STREAM_NON_BLOCKING));
+        OK(ingot_call_async(m, ADD, NULL, ports));
+        OK(ingot_call_async(m, ADD, lasting, ports));
+        OK(ingot_call_async(m, ADD, brief, ports));
+        OK(CUDA(StreamDestroy_v2, brief));
+    }
+    CHECK(spy.calls[CALL_StreamWaitEvent] == 3L * calls);
+    add_one(m, 3 * calls + 1);
+    OK(CUDA(StreamDestroy_v2, lasting));
+    ingot_destroy(m);
+}
+
+/* Many models cycle under a budget; rebuilding never advances state, even when it fails. */
+static void budget(int count)
+{
+    enum { GRAPHS = 16, ROUNDS = 3 };
+    ingot_options options = INGOT_OPTIONS;
+    ingot_model **models = calloc(count, sizeof(ingot_model *));
+
+    OK(ingot_graph_budget_create(GRAPHS, &options.graph_budget));
+    for (int i = 0; i < count; i++)
+        models[i] = create(&options);
+    ingot_graph_budget_release(options.graph_budget);
+    for (int round = 1; round <= ROUNDS; round++) {
+        for (int i = 0; i < count; i++) {
+            add_one(models[i], round);
+            CHECK(spy.live_graphs <= GRAPHS);
+        }
+    }
+    CHECK(stats_of(models[0]).graphs_built == ROUNDS &&
+          stats_of(models[0]).graphs_evicted == ROUNDS);
+
+    /* Use makes the oldest the newest, so the one after it goes instead. */
+    add_one(models[count - GRAPHS], ROUNDS + 1);
+    add_one(models[0], ROUNDS + 1);
+    CHECK(stats_of(models[count - GRAPHS]).graphs_evicted == ROUNDS - 1);
+    CHECK(stats_of(models[count - GRAPHS + 1]).graphs_evicted == ROUNDS);
+
+    spy.failure = CUDA_ERROR_OUT_OF_MEMORY;
+    spy.doomed = "cuGraphInstantiateWithFlags";
+    add_one(models[1], ROUNDS + 1);
+    spy.doomed = NULL;
+    add_one(models[1], ROUNDS + 2);
+    CHECK(stats_of(models[1]).sequential_calls == 1);
+    for (int i = 0; i < count; i++)
+        ingot_destroy(models[i]);
+    free(models);
+}
+
+#endif
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(int count);
+    } scenarios[] = {
+        {"failures", failures},     {"clones", clones}, {"refusals", refusals},
+#ifdef ON_GPU
+        {"accounting", accounting}, {"steady", steady}, {"rebinding", rebinding},
+        {"streams", streams},       {"budget", budget},
+#endif
+    };
+
+    for (size_t i = 0; argc > 1 && i < sizeof scenarios / sizeof *scenarios; i++) {
+        if (strcmp(argv[1], scenarios[i].name) != 0)
+            continue;
+#ifdef ON_GPU
+        if (scenarios[i].run != failures)
+            use_context();
+#endif
+        scenarios[i].run(argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0);
+        CHECK(spy.live == 0);
+        return 0;
+    }
+    return 2;
+}
