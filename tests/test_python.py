@@ -1,0 +1,180 @@
+"""The Python package."""
+
+import gc
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import ingot
+from harness import ROOT, Compiler, execute
+
+SOURCE = """
+state total: f32[2]
+
+entry add(x: f32[2]) -> (y) {
+    require(all(x < 1000), "x is too large")
+    total = total + x * param(weights.gain, [2])
+    return total
+}
+
+entry split(x: f32[2], "a/b": i32[]) -> (scaled, half: bf16[2]) {
+    return x * f32("a/b"), bf16(x)
+}
+
+entry square(x: f32[768, 768]) -> (y) {
+    return einsum("ij,kj->ik", x, x)
+}
+"""
+GAIN = {"gain": np.float32([1, 10])}
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return Compiler(tmp_path_factory.mktemp("python")).build(SOURCE, weights=GAIN)
+
+
+@pytest.fixture
+def model(program):
+    with ingot.load(program.folder, threads=1) as loaded:
+        yield loaded
+
+
+def test_entries_take_inputs_in_order_or_by_name(model):
+    assert model.add([1, 2]).tolist() == [1, 20]
+    assert model["add"](x=np.float32([1, 9, 2, 9])[::2]).tolist() == [2, 40]
+    scaled, half = model.split(np.float32([1, -2]), **{"a/b": 3})
+    assert scaled.tolist() == [3, -6] and half.tolist() == [0x3F80, 0xC000]
+    assert model.split.inputs[1] == ingot.Port("a/b", "int32", ())
+
+
+def test_outputs_are_filled_in_place(model):
+    y = np.zeros(3, np.float32)
+    model.add.run({"x": [1, 2]}, {"y": y[1:]})
+    assert y.tolist() == [0, 1, 20]
+
+
+def test_what_does_not_suit_is_refused(model):
+    x = np.float32([1, 2])
+    for error, message, call in [
+        (ValueError, r"shape \(2,\)", lambda: model.add([1, 2, 3])),
+        (TypeError, "would change", lambda: model.add(np.array([0.1, 0.2]))),
+        (TypeError, "would change", lambda: model.split(x, 2**40)),
+        (TypeError, "takes", lambda: model.add(x, x)),
+        (TypeError, "takes", lambda: model.add(z=x)),
+        (TypeError, "not float64", lambda: model.add.run({"x": x}, {"y": np.zeros(2)})),
+        (ValueError, "contiguous", lambda: model.add.run({"x": x}, {"y": x.copy()[::-1]})),
+        (ingot.Error, "overlaps", lambda: model.add.run({"x": x}, {"y": x})),
+        (ingot.Fault, "x is too large", lambda: model.add([1, 2000])),
+        (AttributeError, "no entry 'ad'", lambda: model.ad),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert model.get_state("total").tolist() == [0, 0]
+
+
+def test_clones_share_weights_but_not_state(program, model, tmp_path):
+    model.set_state("total", [5, 5])
+    clone = model.clone()
+    path = tmp_path / "other.weights"
+    program.compiler.command("weights", SOURCE, "-o", path, weights={"gain": np.float32([2, 3])})
+    model.load_weights(path)
+    assert model.add([1, 1]).tolist() == [7, 8]
+    model.close()
+    assert clone.add([1, 1]).tolist() == [2, 3]
+    with pytest.raises(ingot.Error, match="closed"):
+        model.reset()
+
+    damaged = tmp_path / "damaged.weights"
+    damaged.write_bytes(path.read_bytes()[:-1] + b"\1")
+    with pytest.raises(ingot.Error, match="damaged") as refusal:
+        clone.load_weights(damaged)
+    assert refusal.value.status == "bad weights"
+    assert clone.add([1, 1]).tolist() == [4, 6]
+
+
+def test_statistics_agree_with_the_plan(program):
+    seen = []
+    model = ingot.load(
+        program.folder / "libmodel.so", threads=2, progress=lambda *p: seen.append(p)
+    )
+    model.add([1, 1])
+    stats, memory = model.stats(), program.plan["memory"]
+    assert (stats.total_bytes, stats.calls, stats.threads) == (memory["total"], 1, 2)
+    assert seen[-1] == (memory["weights"], memory["weights"])
+
+
+def test_a_model_is_freed_with_its_last_reference(program):
+    gc.disable()
+    try:
+        model = ingot.load(program.folder)
+        model.add([1, 1])
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_calls_release_the_gil(model):
+    """Without forced switches, this thread wakes during the calls only if they let it."""
+    x, y, woke = np.ones((768, 768), np.float32), np.zeros((768, 768), np.float32), []
+
+    def work():
+        for _ in range(200):
+            if not woke:
+                model.square.run({"x": x}, {"y": y})
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        worker = threading.Thread(target=work)
+        worker.start()
+        time.sleep(0.001)
+        woke.append(True)
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert model.stats().calls < 200 and (y == 768).all()
+
+
+def test_a_rebuilt_library_is_loaded_afresh(compiler, tmp_path):
+    for factor in (2, 3):
+        source = f"entry scale(x: f32[1]) -> (y) {{ return {factor} * x }}"
+        compiler.command("build", source, "-o", tmp_path / "build")
+        assert ingot.load(tmp_path / "build").scale([1]).tolist() == [factor]
+
+
+def test_cuda_tensors_stay_on_the_device(gpu):
+    torch = pytest.importorskip("torch")
+    folder = gpu.build(SOURCE, weights=GAIN).folder
+    model = ingot.load(folder)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.tensor([1.0, 2.0], device="cuda")
+        results = [model.add(x * i) for i in range(4)]
+        assert [y.tolist() for y in results] == [[0, 0], [1, 20], [3, 60], [6, 120]]
+    _, half = model.split(x, torch.tensor(3, dtype=torch.int32, device="cuda"))
+    assert half.is_cuda and half.dtype == torch.bfloat16 and half.tolist() == [1, 2]
+    model.add(x * 1000)
+    with pytest.raises(ingot.Fault, match="too large"):
+        model.sync()
+
+    budget = ingot.GraphBudget(1)
+    pair = [ingot.load(folder, graph_budget=budget) for _ in range(2)]
+    assert [each.add([1, 1])[0] for each in pair * 2] == [1, 1, 2, 2]
+    assert pair[0].stats().graphs_evicted == 2
+
+
+@pytest.mark.slow
+def test_the_package_installs_with_pip(program, tmp_path):
+    execute("cp", "-r", ROOT / "runtime" / "python", tmp_path / "source")
+    site = tmp_path / "site"
+    execute(
+        sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, tmp_path / "source"
+    )
+    script = "import ingot, sys; print(ingot.load(sys.argv[1]).add([1, 2]).tolist())"
+    result = execute(sys.executable, "-c", script, program.folder, env={"PYTHONPATH": str(site)})
+    assert result.stdout == "[1.0, 20.0]\n" and (site / "ingot" / "py.typed").exists()
