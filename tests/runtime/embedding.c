@@ -166,7 +166,7 @@ static void refusals(int unused)
     add_one(m, 1);
     OK(ingot_reset(m));
     add_one(m, 1);
-    CHECK(spy.host_allocations == allocations);
+    CHECK(spy.host_allocations == allocations && stats_of(m).calls == 4);
     ingot_destroy(m);
 }
 
