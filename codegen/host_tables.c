@@ -342,47 +342,60 @@ static const char *emit_machines(Writer *w, const Plan *plan, const char *name)
 
 /* Schedules. */
 
-static const char *emit_lists(Writer *w, const Routine *r, int entry)
+static const char *emit_arguments(Writer *w, const Routine *r, int entry)
 {
-    emit_line(w, "/* The buffers of each command of %s, and the commands that it follows. */",
+    emit_line(w, "/* For each command of %s: its buffers, and offsets into them. */",
               text_as_comment(w->arena, r->entry->name));
 
-    const OpenTable t =
-        open_table(w, "const int", numbered(w->arena, "lists", entry), r->commands.count);
+    const OpenTable t = open_table(w, "const ingot_argument",
+                                   numbered(w->arena, "arguments", entry), r->commands.count);
 
     for (int id = 0; id < r->commands.count; id++) {
         const Command *c = r->commands.items[id];
 
         emit(w, "/* %d */", id);
         for (int i = 0; i < c->kernel->args.count; i++)
-            emit(w, " %d,", c->bindings[i].buffer->id);
-        emit(w, c->after.count ? " /* after */" : "");
-        for (int i = 0; i < c->after.count; i++)
-            emit(w, " %d,", c->after.items[i]);
-        emit_blank(w);
+            emit(w, " {%d, %" PRId64 "},", c->bindings[i].buffer->id, c->bindings[i].offset_bytes);
+        emit(w, c->kernel->args.count ? "\n" : " {0, 0},\n");
     }
+    return close_table(t);
+}
+
+static const char *emit_predecessors(Writer *w, const Routine *r, int entry)
+{
+    int edges = 0;
+
+    for (int id = 0; id < r->commands.count; id++)
+        edges += r->commands.items[id]->after.count;
+
+    const OpenTable t =
+        open_table(w, "const int", numbered(w->arena, "predecessors", entry), edges);
+
+    for (int id = 0; id < r->commands.count; id++)
+        for (int i = 0; i < r->commands.items[id]->after.count; i++)
+            emit_line(w, "%d, /* before %d */", r->commands.items[id]->after.items[i], id);
     return close_table(t);
 }
 
 static const char *emit_commands(Writer *w, const Routine *r, int entry)
 {
     Arena *a = w->arena;
-    int at = 0;
+    int arguments = 0, after = 0;
 
-    emit_line(
-        w, "/* Kernel, start of its buffers, workspace, start and count of those it follows. */");
+    emit_line(w,
+              "/* Kernel, first argument, workspace, first predecessor, predecessors, source. */");
 
     const OpenTable t =
         open_table(w, "const ingot_command", numbered(a, "commands", entry), r->commands.count);
 
     for (int id = 0; id < r->commands.count; id++) {
         const Command *c = r->commands.items[id];
-        const int after = at + c->kernel->args.count;
 
-        emit_line(w, "[%d] = {%d, %d, %d, %d, %d, %s}, /* %s */", id, c->kernel->id, at,
+        emit_line(w, "[%d] = {%d, %d, %d, %d, %d, %s}, /* %s */", id, c->kernel->id, arguments,
                   c->workspace ? c->workspace->id : INGOT_NO_BUFFER, after, c->after.count,
                   text_as_literal(a, loc_text(a, c->loc)), c->kernel->name);
-        at = after + c->after.count;
+        arguments += c->kernel->args.count ? c->kernel->args.count : 1; /* no table is empty */
+        after += c->after.count;
     }
     return close_table(t);
 }
@@ -400,15 +413,16 @@ static const char *emit_schedules(Writer *w, const Program *p)
 
     for (int e = 0; e < p->routines.count; e++) {
         const Routine *r = &p->routines.items[e];
-        const char *lists = emit_lists(w, r, e);
+        const char *arguments = emit_arguments(w, r, e);
+        const char *predecessors = emit_predecessors(w, r, e);
         const char *commands = emit_commands(w, r, e);
         const OpenTable ports = open_table(w, "const int", numbered(a, "port_buffers", e),
                                            r->inputs.count + r->outputs.count);
 
         emit_ids(w, &r->inputs);
         emit_ids(w, &r->outputs);
-        rows[e] = arena_format(a, "{%s, %d, %s, %s},", close_table(ports), r->commands.count,
-                               commands, lists);
+        rows[e] = arena_format(a, "{%s, %d, %s, %s, %s},", close_table(ports), r->commands.count,
+                               commands, arguments, predecessors);
     }
 
     const OpenTable t = open_table(w, "const ingot_schedule", "schedules", p->routines.count);

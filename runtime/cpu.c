@@ -188,7 +188,7 @@ static ingot_status cpu_step(ingot_model *m, int entry, int command)
     const int count = m->program->kernels[c->kernel].argument_count;
 
     for (int i = 0; i < count; i++)
-        cpu->arguments[i] = buffer_address(m, s->lists[c->arguments + i]);
+        cpu->arguments[i] = argument_address(m, &s->arguments[c->arguments + i]);
     if (c->workspace != INGOT_NO_BUFFER)
         cpu->arguments[count] = buffer_address(m, c->workspace);
 

@@ -18,7 +18,7 @@ static bool uses_port(const GpuGraph *g, int command, bool moved)
     const ingot_command *c = &s->commands[command];
 
     for (int i = 0; i < p->kernels[c->kernel].argument_count; i++) {
-        const ingot_buffer *b = &p->buffers[s->lists[c->arguments + i]];
+        const ingot_buffer *b = &p->buffers[s->arguments[c->arguments + i].buffer];
 
         if (b->region == INGOT_STAGING && (!moved || g->ports[b->port] != g->model->ports[b->port]))
             return true;
@@ -95,7 +95,7 @@ static ingot_status add_node(GpuGraph *g, int command)
     if (launch.clustered)
         TRY(CUDA(GraphKernelNodeSetAttribute, *node, launch.cluster.id, &launch.cluster.value));
     for (int i = 0; i < c->after_count; i++)
-        TRY(CUDA(GraphAddDependencies_v2, g->graph, &g->nodes[s->lists[c->after + i]], node,
+        TRY(CUDA(GraphAddDependencies_v2, g->graph, &g->nodes[s->predecessors[c->after + i]], node,
                  overlaps ? &programmatic : NULL, 1));
     return INGOT_OK;
 }

@@ -135,7 +135,7 @@ ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch
     int count = 0;
 
     for (; count < kernel->argument_count; count++)
-        gpu->addresses[count] = buffer_address(m, s->lists[c->arguments + count]);
+        gpu->addresses[count] = argument_address(m, &s->arguments[c->arguments + count]);
     if (code->workspace_bytes)
         gpu->addresses[count++] = k->workspace ? k->workspace : buffer_address(m, c->workspace);
     if (kernel->faults)

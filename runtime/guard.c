@@ -81,10 +81,10 @@ static ingot_status poison_dying(const Step *s, const ingot_buffer *b, bool writ
 static ingot_status each_buffer(const Step *s, Visit *visit)
 {
     const ingot_buffer *buffers = s->model->program->buffers;
-    const int *arguments = s->schedule->lists + s->command->arguments;
+    const ingot_argument *arguments = s->schedule->arguments + s->command->arguments;
 
     for (int i = 0; i < s->kernel->argument_count; i++)
-        TRY(visit(s, &buffers[arguments[i]], s->kernel->access[i] != 'r'));
+        TRY(visit(s, &buffers[arguments[i].buffer], s->kernel->access[i] != 'r'));
     if (s->command->workspace != INGOT_NO_BUFFER)
         TRY(visit(s, &buffers[s->command->workspace], true));
     return INGOT_OK;

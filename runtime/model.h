@@ -134,6 +134,13 @@ static inline char *buffer_address(const ingot_model *m, int buffer)
     return b->region == INGOT_STAGING ? m->ports[b->port] : planned_address(m, b);
 }
 
+static inline char *argument_address(const ingot_model *m, const ingot_argument *x)
+{
+    char *start = buffer_address(m, x->buffer);
+
+    return x->offset ? start + x->offset : start;
+}
+
 static inline int port_count(const ingot_program *p, int entry)
 {
     return p->signature.entries[entry].input_count + p->signature.entries[entry].output_count;

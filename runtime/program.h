@@ -91,8 +91,13 @@ typedef struct {
 enum { INGOT_NO_BUFFER = -1 };
 
 typedef struct {
+    int buffer;
+    uint64_t offset; /* into it */
+} ingot_argument;
+
+typedef struct {
     int kernel;
-    int arguments;          /* where its buffers' indices start in the schedule's `lists` */
+    int arguments;          /* where its own start among the schedule's */
     int workspace;          /* a buffer, or INGOT_NO_BUFFER */
     int after, after_count; /* likewise, its direct predecessors */
     const char *place;      /* in the model's source */
@@ -103,7 +108,8 @@ typedef struct {
     const int *ports; /* their buffers */
     int command_count;
     const ingot_command *commands;
-    const int *lists;
+    const ingot_argument *arguments;
+    const int *predecessors;
 } ingot_schedule;
 
 struct ingot_program {

@@ -58,8 +58,8 @@ def test_two_models_link_into_one_cpp_program(compiler, tmp_path):
 @pytest.mark.parametrize("name", ["float", "exp", "all", "model"])
 def test_any_names_give_a_header_that_compiles(compiler, tmp_path, name):
     names = ["a.b", "a_b", "float", "42", "self", "stream", "I", "int64_t", '*/ \\" é', name + "_"]
-    inputs = ", ".join(f'"{n}": f32[2]' for n in names)
-    total = " + ".join(f'{2**i} * "{n}"' for i, n in enumerate(names))
+    inputs = ", ".join(f'"{n}" as x{i}: f32[2]' for i, n in enumerate(names))
+    total = " + ".join(f"{2**i} * x{i}" for i in range(len(names)))
     program = compiler.build(
         f'entry reset({inputs}) -> ("class") {{ return {total} }}\n'
         f"{TWICE}\n{TWICE.replace('twice', 'twice_async')}",

@@ -21,8 +21,8 @@ entry add(x: f32[2]) -> (y) {
     return total
 }
 
-entry split(x: f32[2], "a/b": i32[]) -> (scaled, half: bf16[2]) {
-    return x * f32("a/b"), bf16(x)
+entry split(x: f32[2], "a/b" as factor: i32[]) -> (scaled, half: bf16[2]) {
+    return x * f32(factor), bf16(x)
 }
 
 entry square(x: f32[768, 768]) -> (y) {
