@@ -1,0 +1,72 @@
+"""Runs many small problems as one model, under each of the solutions that the target proposes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import Compiler
+
+
+def tunings(
+    device: Compiler, source: str, *flags: object, rounds: int | None, **how: Any
+) -> Iterator[tuple[tuple[object, ...], str]]:
+    """Flags that force other solutions on the kernels each time, and the choices as text.
+
+    Without a number of `rounds`, every solution has its turn. With one, they are spread evenly.
+    """
+    listing = device.command("plan", source, "--candidates", *flags, **how).stdout
+    kernels = json.loads(listing)["kernels"]
+    for turn in range(rounds or max(len(kernel["candidates"]) for kernel in kernels)):
+        lines = ["ingot-tuning 1"]
+        for place, kernel in enumerate(kernels):
+            count = len(kernel["candidates"])
+            index = place + turn * max(count // rounds, 1) if rounds else turn
+            chosen = kernel["candidates"][index % count]["solution"]
+            lines.append(f"{kernel['machine']} {kernel['key']} {chosen} # {kernel['problem']}")
+        path = device.fresh("model.tuning")
+        path.write_text("\n".join(lines) + "\n")
+        yield (*flags, "--tuning", path), path.read_text()
+
+
+@dataclass
+class Sweep:
+    """Expressions with their exact results."""
+
+    rng: np.random.Generator
+    inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    weights: dict[str, NDArray[Any]] = field(default_factory=dict)
+    expected: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def integers(self, *shape: int, dtype: Any = np.float32) -> NDArray[Any]:
+        """So small that sums of their products are exact in any order and type."""
+        return self.rng.integers(-2, 3, shape).astype(dtype)
+
+    def input(self, value: NDArray[Any]) -> str:
+        self.inputs[name := f"x{len(self.inputs)}"] = value
+        return name
+
+    def weight(self, value: NDArray[Any]) -> str:
+        self.weights[name := f"w{len(self.weights)}"] = value
+        return f"param(weights.{name}, {list(value.shape)})"
+
+    def source(self) -> str:
+        inputs = ", ".join(
+            f"{name}: {x.dtype.kind}{8 * x.itemsize}{list(x.shape)}"
+            for name, x in self.inputs.items()
+        )
+        outputs = ", ".join(f"y{i}" for i in range(len(self.expected)))
+        body = "".join(f"    r{i} = {text}\n" for i, text in enumerate(self.expected))
+        return f"entry sweep({inputs}) -> ({outputs}) {{\n{body}    return {outputs.replace('y', 'r')}\n}}\n"
+
+    def verify(self, device: Compiler, *flags: object, rounds: int | None) -> None:
+        source, weights = self.source(), self.weights or None
+        for forced, choices in tunings(device, source, *flags, rounds=rounds, weights=weights):
+            outputs = device.run(source, self.inputs, *forced, weights=weights)
+            for i, (text, expected) in enumerate(self.expected.items()):
+                np.testing.assert_array_equal(outputs[f"y{i}"], expected, f"{text}\n{choices}")

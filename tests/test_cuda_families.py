@@ -1,0 +1,148 @@
+"""The CUDA products, convolutions, scans and sorts, on awkward sizes, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from sweep import Sweep, tunings
+
+ROUNDS = pytest.mark.parametrize(
+    "rounds", [1, pytest.param(None, marks=pytest.mark.slow, id="all")]
+)
+ARCHS = pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+
+
+def add_linear(sweep, m, n, k):
+    x, w, bias, rest = (sweep.integers(*shape) for shape in [(m, k), (n, k), (n,), (m, n)])
+    text = f"relu(affine({sweep.input(x)}, {sweep.weight(w)}, {sweep.weight(bias)}) + {sweep.input(rest)})"
+    sweep.expected[text] = np.maximum(x @ w.T + bias + rest, 0)
+
+
+def add_einsum(sweep, equation, left, right, dtype=np.float32):
+    a, b = sweep.integers(*left, dtype=dtype), sweep.integers(*right, dtype=dtype)
+    text = f'einsum("{equation}", {sweep.input(a)}, {sweep.input(b)})'
+    sweep.expected[text if dtype != np.float64 else f"f32({text})"] = np.einsum(equation, a, b)
+
+
+def convolved(x, w, stride, padding, dilation, groups):
+    x = np.pad(x, [(0, 0), (0, 0)] + [(padding, padding)] * (x.ndim - 2))
+    sizes = [
+        (n - (t - 1) * dilation - 1) // stride + 1
+        for n, t in zip(x.shape[2:], w.shape[2:], strict=True)
+    ]
+    total = 0
+    for tap in itertools.product(*map(range, w.shape[2:])):
+        window = [
+            slice(t * dilation, t * dilation + (n - 1) * stride + 1, stride)
+            for t, n in zip(tap, sizes, strict=True)
+        ]
+        seen = x[(..., *window)].reshape(len(x), groups, w.shape[1], -1)
+        total = total + w[(..., *tap)].reshape(groups, -1, w.shape[1]) @ seen
+    return total.reshape(len(x), len(w), *sizes)
+
+
+def add_conv(sweep, image, outputs, taps, stride=1, padding=0, dilation=1, groups=1):
+    x, w = sweep.integers(*image), sweep.integers(outputs, image[1] // groups, *taps)
+    text = f"conv({sweep.input(x)}, {sweep.weight(w)}, none, {stride}, {padding}, {dilation}, {groups})"
+    sweep.expected[text] = convolved(x, w, stride, padding, dilation, groups)
+
+
+@ROUNDS
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_90a", "f16"), ("sm_80", "bf16"), ("sm_90a", "f32")]
+)
+def test_products(device, arch, dtype, rounds):
+    sweep = Sweep(np.random.default_rng(1))
+    for m, n, k in [(19, 100, 100), (150, 136, 200), (33, 7, 1600), (70, 18, 8)]:
+        add_linear(sweep, m, n, k)
+    add_einsum(sweep, "bmk,bkn->bmn", (3, 27, 40), (3, 40, 27))
+    sweep.verify(device, "--arch", arch, "--dtype", dtype, rounds=rounds)
+
+
+@ROUNDS
+def test_products_keep_wide_types(device, rounds):
+    sweep = Sweep(np.random.default_rng(2))
+    for dtype in [np.float64, np.int32, np.int64]:
+        add_einsum(sweep, "mk,nk->mn", (37, 50), (41, 50), dtype)
+    a, b = sweep.rng.integers(-(2**62), 2**62, (2, 5, 6))
+    sweep.expected[f'einsum("mk,nk->mn", {sweep.input(a)}, {sweep.input(b)})'] = a @ b.T
+    sweep.verify(device, rounds=rounds)
+
+
+@ROUNDS
+@pytest.mark.parametrize("form", ["int8", "int4:32", "int2:24"])
+def test_quantized_products(device, form, rounds):
+    source = "entry f(x: f32[70, 400]) -> (y) { return linear(weights.a, x, 75) }"
+    for flags, _ in tunings(device, source, "--dtype", "bf16", "--quantize", form, rounds=rounds):
+        assert "70x75x" in str(device.plan(source, *flags)["kernels"])
+        device.check(source, *flags)
+
+
+@ROUNDS
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_90a", "f16"), ("sm_80", "bf16"), ("sm_90a", "f32")]
+)
+def test_convolutions(device, arch, dtype, rounds):
+    sweep = Sweep(np.random.default_rng(3))
+    add_conv(sweep, (2, 3, 21, 18), 24, (7, 7), stride=2, padding=3)
+    add_conv(sweep, (3, 64, 7, 9), 72, (3, 3), padding=1)
+    add_conv(sweep, (2, 72, 11, 8), 40, (3, 2), stride=2, padding=2, dilation=2)
+    add_conv(sweep, (2, 128, 9, 9), 33, (1, 1), stride=2)
+    add_conv(sweep, (2, 20, 50), 16, (5,), stride=3, padding=1)
+    add_conv(sweep, (1, 8, 4, 5, 6), 16, (2, 3, 3), padding=1)
+    add_conv(sweep, (2, 128, 6, 5), 128, (3, 3), padding=1, groups=16)
+    add_conv(sweep, (2, 24, 6, 7), 24, (3, 3), stride=2, padding=1, groups=24)
+    sweep.verify(device, "--arch", arch, "--dtype", dtype, rounds=rounds)
+
+
+@ROUNDS
+@ARCHS
+def test_scans(device, arch, rounds):
+    sweep = Sweep(np.random.default_rng(4))
+    for rows, length, dtype in [
+        (70, 3, np.int32),
+        (9, 256, np.float32),
+        (3, 1001, np.int64),
+        (1, 20011, np.int32),
+    ]:
+        x = sweep.integers(rows, length, dtype=dtype)
+        sweep.expected[f"cumsum({sweep.input(x)})"] = x.cumsum(-1)
+    x = sweep.rng.normal(size=(5, 77)).astype(np.float32)
+    sweep.expected[f"cummin({sweep.input(x)})"] = np.minimum.accumulate(x, -1)
+    sweep.verify(device, "--arch", arch, rounds=rounds)
+
+
+def add_sort(sweep, x, keep=None):
+    """Ascending, or the `keep` greatest. Both are stable, with NaN the greatest."""
+    if keep is None:
+        sweep.expected[f"argsort({sweep.input(x)})"] = np.argsort(x, kind="stable")
+    else:
+        order = x.shape[-1] - 1 - np.argsort(x[:, ::-1], kind="stable")[:, ::-1]
+        sweep.expected[f"topk({sweep.input(x)}, {keep})[1]"] = order[:, :keep]
+
+
+@ROUNDS
+@ARCHS
+def test_sorts(device, arch, rounds):
+    sweep = Sweep(np.random.default_rng(5))
+    special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1, 2])
+    add_sort(sweep, sweep.rng.choice(special, (7, 100)).astype(np.float32))
+    add_sort(sweep, sweep.rng.choice(special, (2, 1100)), 1100)
+    add_sort(sweep, sweep.integers(37, 5, dtype=np.int64))
+    add_sort(sweep, sweep.integers(3, 64), 8)
+    add_sort(sweep, sweep.rng.integers(-999, 999, (1, 9001)).astype(np.int32))
+    sweep.verify(device, "--arch", arch, rounds=rounds)
+
+
+@ROUNDS
+def test_top_k_of_long_rows(device, rounds):
+    x = np.random.default_rng(6).normal(size=(3, 17000)).astype(np.float32)
+    x[1] = 0
+    x[2, ::128] += 10  # all in one pile, so the first bound lets too many through
+    x[2, 1::128] += 10
+    sweep = Sweep(np.random.default_rng(6))
+    add_sort(sweep, x, 50)
+    if rounds:
+        assert "top_k" in str(device.plan(sweep.source())["kernels"])
+    sweep.verify(device, rounds=rounds)
