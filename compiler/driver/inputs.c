@@ -60,6 +60,15 @@ static Use use_of_operand(const Node *n, int operand, Use passed)
     }
 }
 
+static void pass_use(Use *by_node, const Node *n, int operand)
+{
+    const Node *x = n->inputs[operand];
+    const Use use = use_of_operand(n, operand, by_node[n->id]);
+
+    if (x && dtype_is_integer(x->dtype))
+        merge_use(&by_node[x->id], use);
+}
+
 /* By input. Uses flow backward from where integers are consumed. */
 static Use *find_uses(Arena *a, const Graph *g, int entry)
 {
@@ -74,8 +83,7 @@ static Use *find_uses(Arena *a, const Graph *g, int entry)
         if (n->op == OP_INPUT)
             by_input[n->attrs.port.index] = by_node[n->id];
         for (int j = 0; j < n->input_count; j++)
-            if (n->inputs[j] && dtype_is_integer(n->inputs[j]->dtype))
-                merge_use(&by_node[n->inputs[j]->id], use_of_operand(n, j, by_node[n->id]));
+            pass_use(by_node, n, j);
     }
     return by_input;
 }

@@ -36,9 +36,8 @@ Shape build_common_shape(const Graph *g, Node *const *operands, int operand_coun
     return common;
 }
 
-static Node *make_map(Graph *g, Fn fn, DType to, Node *const *operands)
+static Node *make_map(Graph *g, Fn fn, DType to, Node *const *operands, int arity)
 {
-    const int arity = fns[fn].arity;
     const Shape shape = build_common_shape(g, operands, arity);
     Node *inputs[MAX_ARITY];
     Scalar values[MAX_ARITY];
@@ -69,7 +68,7 @@ Node *build_map(Graph *g, Fn fn, Node *const *operands)
         fail_at(g->loc, "a condition must be bool, but got %s", node_type(g, operands[0]));
     expect_same_type(g, info->name, operands[fn == FN_SELECT], last);
     expect_domain(g, info->name, last, info->domain);
-    return make_map(g, fn, info->compares ? DT_BOOL : last->dtype, operands);
+    return make_map(g, fn, info->compares ? DT_BOOL : last->dtype, operands, info->arity);
 }
 
 Node *build_unary(Graph *g, Fn fn, Node *x)
@@ -91,7 +90,7 @@ Node *build_select(Graph *g, Node *condition, Node *a, Node *b)
 
 Node *build_cast(Graph *g, Node *x, DType to)
 {
-    return x->dtype == to ? x : make_map(g, FN_CAST, to, (Node *[MAX_ARITY]){x});
+    return x->dtype == to ? x : make_map(g, FN_CAST, to, &x, 1);
 }
 
 Node *build_bitcast(Graph *g, Node *x, DType to)
@@ -101,7 +100,7 @@ Node *build_bitcast(Graph *g, Node *x, DType to)
     if (dtype_bytes(x->dtype) != dtype_bytes(to) || x->dtype == DT_BOOL || to == DT_BOOL)
         fail_at(g->loc, "bitcast needs numbers of one size, but got %s and %s",
                 dtype_name(x->dtype), dtype_name(to));
-    return make_map(g, FN_BITCAST, to, (Node *[MAX_ARITY]){x});
+    return make_map(g, FN_BITCAST, to, &x, 1);
 }
 
 Node *build_reduce(Graph *g, Fn combine, Node *x, int axis)

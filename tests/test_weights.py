@@ -1,0 +1,74 @@
+"""The weights file: its contents, its independence of threads, and the memory it takes to write."""
+
+import sys
+
+import numpy as np
+
+from harness import INGOT, execute, save_tensors
+
+HEADER_BYTES = 4096
+TABLE = "entry run(i: i32[2]) -> (y) { return param(weights.table, [700, 600])[i] }"
+
+
+def prepare(compiler, source, *flags, **options):
+    path = compiler.fresh("model.weights")
+    compiler.command("weights", source, "-o", path, *flags, **options)
+    return path.read_bytes()
+
+
+def peak_bytes(command):
+    """Measured from a small process, since a child's peak starts at its parent's."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return 1024 * int(execute(sys.executable, "-c", script, *command).stdout.split()[-1])
+
+
+def test_conversion_agrees_with_numpy(compiler):
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((700, 600)) * 10.0 ** rng.integers(-9, 4, (700, 600))
+    table = table.astype(np.float32)
+    data = prepare(compiler, TABLE, "--dtype", "f16", weights={"table": table})
+    assert data[HEADER_BYTES : HEADER_BYTES + 2 * table.size] == table.astype(np.float16).tobytes()
+
+
+def test_overflow_names_the_weight_and_writes_nothing(compiler):
+    table = np.zeros((700, 600), np.float32)
+    table[-1, -1] = 1e5
+    path = compiler.fresh("model.weights")
+    result = compiler.command(
+        "weights", TABLE, "-o", path, "--dtype", "f16", weights={"table": table}, status=1
+    )
+    assert "weight 'table' holds 100000, which is too large for f16" in result.stderr
+    assert not list(path.parent.iterdir())
+
+
+def test_random_weights_follow_the_seed_alone(compiler):
+    source = "entry run(x: f32[1, 600]) -> (y) { return linear(weights.a, x, 700) }"
+
+    def quantized(threads, seed):
+        compiler.env = {**compiler.env, "INGOT_THREADS": str(threads)}
+        return prepare(compiler, source, "--quantize", "int4:64", "--seed", seed)
+
+    assert quantized(1, seed=1) == quantized(5, seed=1) != quantized(5, seed=2)
+
+
+def test_memory_follows_a_tensor_not_the_checkpoint(compiler):
+    source = """
+    entry run(x: f32[1, 2048]) -> (y) {
+        for i in 0..24 { x = x @ param(weights.w[i], [2048, 2048]) }
+        return x
+    }
+    """
+    matrix = np.ones((2048, 2048), np.float32)
+    checkpoint = save_tensors(
+        {f"w.{i}": matrix for i in range(24)}, compiler.fresh("m.safetensors")
+    )
+    output = compiler.fresh("model.weights")
+    words = [INGOT, "weights", compiler.source(source), *compiler.flags, "--quantize", "int8"]
+    peak = peak_bytes([*words, "--weights", checkpoint, "-o", output])
+    size = checkpoint.stat().st_size
+    checkpoint.unlink()
+    output.unlink()
+    assert peak < size / 2
