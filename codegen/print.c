@@ -113,7 +113,10 @@ static const char *map_text(Printer *p, const Expr *x)
     case FN_NOT:
         return TEXT(p, from == DT_BOOL ? "!%s" : "~%s", in[0]);
     case FN_SELECT:
-        return TEXT(p, "%s ? %s : %s", in[0], in[1], in[2]);
+        /* As a call, it keeps a C compiler from sinking a load into a branch it cannot vectorise.
+         */
+        return TEXT(p, from == DT_F32 ? "pick_f32(%s, %s, %s)" : "%s ? %s : %s", in[0], in[1],
+                    in[2]);
     default:
         if (x->operand_count == 2)
             return binary_text(p->writer->arena, x->fn, from, in[0], in[1]);

@@ -4,8 +4,8 @@
 #include "ptx.cuh"
 
 #ifndef INFINITY
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
+#define INFINITY __builtin_bit_cast(float, 0x7f800000U)
+#define NAN __builtin_bit_cast(float, 0x7fc00000U)
 #endif
 
 // The first fault of a run is the one reported. The word is in the host's memory.
@@ -17,6 +17,7 @@ INGOT_DEVICE void raise_fault(uint32_t *fault, uint32_t code)
 }
 
 // clang-format off
+INGOT_DEVICE float pick_f32(bool c, float a, float b) { return c ? a : b; }
 INGOT_DEVICE float div_f32(float a, float b) { return a / b; }
 INGOT_DEVICE float rsqrt_f32(float a) { return rsqrtf(a); }
 INGOT_DEVICE float exp_f32(float a) { return expf(a); }
