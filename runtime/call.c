@@ -10,26 +10,26 @@ ingot_status ingot_check_entry(const ingot_model *m, int entry)
 
 static bool overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
 {
-    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+    return a && b && a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
            (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
 /* Inputs may share memory with each other; an output with nothing. */
-static ingot_status check_ports(const ingot_model *m, int entry, void *const *ports,
-                                uintptr_t alignment)
+static ingot_status check_ports(const ingot_model *m, int entry, void *const *ports, bool async)
 {
     TRY(ingot_check_entry(m, entry));
 
     const ingot_entry *e = &m->program->signature.entries[entry];
+    const int alignment = async && !m->backend->host_memory ? PORT_ALIGNMENT : 1;
 
     for (int i = 0; i < port_count(m->program, entry); i++) {
         const ingot_tensor *t = &e->ports[i];
 
-        if (!ports || (t->bytes && !ports[i]))
+        if (!ports || (t->bytes && !ports[i] && (!async || i < e->input_count)))
             return FAIL(INGOT_BAD_ARGUMENT, "%s: '%s' is NULL", e->name, t->name);
         if (t->bytes && (uintptr_t)ports[i] % alignment)
             return FAIL(INGOT_BAD_ARGUMENT, "%s: '%s' is not aligned to %d bytes", e->name, t->name,
-                        (int)alignment);
+                        alignment);
         for (int j = 0; i >= e->input_count && j < i; j++)
             if (overlap(ports[i], t->bytes, ports[j], e->ports[j].bytes))
                 return FAIL(INGOT_BAD_ARGUMENT, "%s: the output '%s' overlaps '%s'", e->name,
@@ -55,31 +55,34 @@ static ingot_status run(ingot_model *m, int entry)
 /* Ports pass through the staging area unless kernels can use them where they are. */
 static ingot_status run_on_host(ingot_model *m, int entry, void *const *ports)
 {
-    TRY(check_ports(m, entry, ports, 1));
-
     const ingot_entry *e = &m->program->signature.entries[entry];
     const int count = port_count(m->program, entry);
     const bool direct = m->backend->host_memory && !m->program->fence_bytes;
 
     ingot_stage_ports(m, entry);
     for (int i = 0; i < count; i++) {
-        if (direct && (uintptr_t)ports[i] % PORT_ALIGNMENT == 0)
+        if (direct && ports[i] && (uintptr_t)ports[i] % PORT_ALIGNMENT == 0)
             m->ports[i] = ports[i];
         else if (i < e->input_count && e->ports[i].bytes)
             TRY(m->backend->copy_in(m, m->ports[i], ports[i], e->ports[i].bytes));
     }
     TRY(run(m, entry));
     for (int i = e->input_count; i < count; i++)
-        if (m->ports[i] != ports[i] && e->ports[i].bytes)
+        if (ports[i] && m->ports[i] != ports[i] && e->ports[i].bytes)
             TRY(m->backend->copy_out(m, ports[i], m->ports[i], e->ports[i].bytes));
     return INGOT_OK;
 }
 
-static ingot_status run_on_device(ingot_model *m, int entry, void *const *ports)
+/* Outputs that are not wanted go to the staging area. */
+static ingot_status run_async(ingot_model *m, int entry, void *const *ports)
 {
-    TRY(check_ports(m, entry, ports, PORT_ALIGNMENT));
+    TRY(check_ports(m, entry, ports, true));
+    if (m->backend->host_memory)
+        return run_on_host(m, entry, ports);
+    ingot_stage_ports(m, entry);
     for (int i = 0; i < port_count(m->program, entry); i++)
-        m->ports[i] = ports[i];
+        if (ports[i])
+            m->ports[i] = ports[i];
     return run(m, entry);
 }
 
@@ -97,20 +100,23 @@ ingot_status ingot_finish(ingot_model *m)
     return FAIL(INGOT_FAULT, "%s", m->program->faults[code - 1]);
 }
 
+static ingot_status run_and_wait(ingot_model *m, int entry, void *const *ports)
+{
+    TRY(check_ports(m, entry, ports, false));
+    TRY(run_on_host(m, entry, ports));
+    return ingot_finish(m);
+}
+
 ingot_status ingot_call(ingot_model *model, int entry, void *const *ports)
 {
     TRY(ingot_begin(model, OWN_STREAM));
-
-    const ingot_status status = run_on_host(model, entry, ports);
-
-    return ingot_end(model, status == INGOT_OK ? ingot_finish(model) : status);
+    return ingot_end(model, run_and_wait(model, entry, ports));
 }
 
 ingot_status ingot_call_async(ingot_model *model, int entry, void *stream, void *const *ports)
 {
     TRY(ingot_begin(model, stream));
-    return ingot_end(model, model->backend->host_memory ? run_on_host(model, entry, ports)
-                                                        : run_on_device(model, entry, ports));
+    return ingot_end(model, run_async(model, entry, ports));
 }
 
 ingot_status ingot_sync(ingot_model *model)

@@ -57,6 +57,14 @@ def test_outputs_are_filled_in_place(model):
     assert y.tolist() == [0, 1, 20]
 
 
+def test_queued_calls_keep_their_faults_for_later(model):
+    for x in ([1, 1], [1, 2000], [2, 2]):
+        model.add.queue(x)
+    with pytest.raises(ingot.Fault, match="x is too large"):
+        model.sync()
+    assert model.get_state("total").tolist() == [3, 30]
+
+
 def test_what_does_not_suit_is_refused(model):
     x = np.float32([1, 2])
     for error, message, call in [

@@ -168,7 +168,8 @@ def test_the_driver_is_declared_as_cuda_h_declares_it(tmp_path):
     source.write_text(
         '#include "runtime/cuda_api.h"\n#include <stdio.h>\n'
         "#ifdef CUDA_VERSION\n"
-        "#define X(name, ...) _Static_assert(_Generic(cu##name, CUresult (*)(__VA_ARGS__): 1), #name);\n"
+        "#define X(name, ...) "
+        "_Static_assert(_Generic(cu##name, CUresult (*)(__VA_ARGS__): 1), #name);\n"
         "CUDA_FUNCTIONS(X)\n#endif\nint main(void) {\n"
         + "".join(f'printf("{fact} %ld\\n", (long){fact});\n' for fact in facts)
         + "}\n"

@@ -331,7 +331,7 @@ static void streams(int calls)
 
         OK(CUDA(StreamCreate, &brief, CU_STREAM_NON_BLOCKING));
         OK(ingot_call_async(m, ADD, NULL, ports));
-        OK(ingot_call_async(m, ADD, lasting, ports));
+        OK(ingot_call_async(m, ADD, lasting, (void *[]){ports[0], NULL}));
         OK(ingot_call_async(m, ADD, brief, ports));
         OK(CUDA(StreamDestroy_v2, brief));
     }

@@ -80,10 +80,7 @@ class Entry:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Gives the output, or a tuple if there are several."""
-        ordered = {port.name: value for port, value in zip(self.inputs, inputs, strict=False)}
-        if len(ordered) < len(inputs) or ordered.keys() & named.keys():
-            raise TypeError(f"{self.name} takes {_names(self.inputs)}, once each")
-        results = tuple(self.run(ordered | named).values())
+        results = tuple(self.run(self._named(inputs, named)).values())
         return results[0] if len(results) == 1 else results
 
     def run(
@@ -98,34 +95,64 @@ class Entry:
         On host memory it waits for the result. On GPU tensors it only queues the work, by default
         on their library's current stream, and a fault waits for `Model.sync`.
         """
-        memory = self._bind(inputs, outputs or {})
-        pointers = (ctypes.c_void_p * len(memory))(*(m.address for m in memory))
-        if not any(m.on_gpu for m in memory):
-            self.model._invoke("ingot_call", self.index, pointers)
-        elif self.model.target != "cuda":
-            raise ValueError(f"{self.model.name} was built for the CPU, and takes no GPU tensors")
-        elif not all(m.on_gpu for m in memory):
-            raise ValueError("the tensors of a call must be all on the host, or all on the GPU")
+        memory = self._bind_inputs(inputs)
+        results = self._bind_outputs(outputs or {}, memory)
+        memory += results
+        if self._on_gpu(memory):
+            self._queue(memory, stream)
         else:
-            stream = stream_of(memory[0].owner) if stream is None else stream
-            self.model._invoke("ingot_call_async", self.index, stream, pointers)
-        results = memory[len(self.inputs) :]
+            self.model._invoke("ingot_call", self.index, self._pointers(memory))
         return {port.name: m.owner for port, m in zip(self.outputs, results, strict=True)}
 
-    def _bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[Memory]:
-        device = self.model.device
+    def queue(self, /, *inputs: Any, **named: Any) -> None:
+        """Queues a call for its effect on the state, and drops its outputs.
+
+        For a GPU, inputs must be there already. A fault waits for the next call that waits.
+        """
+        memory = self._bind_inputs(self._named(inputs, named))
+        if not self._on_gpu(memory) and memory and self.model.target == "cuda":
+            raise ValueError("a queued call takes GPU tensors")
+        self._queue(memory, None)
+
+    def _queue(self, memory: list[Memory], stream: int | None) -> None:
+        if stream is None and memory and memory[0].on_gpu:
+            stream = stream_of(memory[0].owner)
+        self.model._invoke("ingot_call_async", self.index, stream, self._pointers(memory))
+
+    def _pointers(self, memory: list[Memory]) -> object:
+        count = len(self.inputs) + len(self.outputs)
+        return (ctypes.c_void_p * count)(*(m.address for m in memory))
+
+    def _on_gpu(self, memory: list[Memory]) -> bool:
+        places = {m.on_gpu for m in memory}
+        if True in places and self.model.target != "cuda":
+            raise ValueError(f"{self.model.name} was built for the CPU, and takes no GPU tensors")
+        if len(places) > 1:
+            raise ValueError("the tensors of a call must be all on the host, or all on the GPU")
+        return True in places
+
+    def _named(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        ordered = {port.name: value for port, value in zip(self.inputs, inputs, strict=False)}
+        if len(ordered) < len(inputs) or ordered.keys() & named.keys():
+            raise TypeError(f"{self.name} takes {_names(self.inputs)}, once each")
+        return ordered | named
+
+    def _bind_inputs(self, inputs: Mapping[str, Any]) -> list[Memory]:
         if inputs.keys() != {port.name for port in self.inputs}:
             raise TypeError(f"{self.name} takes {_names(self.inputs)}, not {list(inputs)}")
+        return [memory_of(port, inputs[port.name], True, self.model.device) for port in self.inputs]
+
+    def _bind_outputs(self, outputs: Mapping[str, Any], inputs: list[Memory]) -> list[Memory]:
+        device = self.model.device
         if outputs.keys() - {port.name for port in self.outputs}:
             raise TypeError(f"{self.name} gives {_names(self.outputs)}, not {list(outputs)}")
-        memory = [memory_of(port, inputs[port.name], True, device) for port in self.inputs]
         given = {
             port.name: memory_of(port, outputs[port.name], False, device)
             for port in self.outputs
             if port.name in outputs
         }
-        example = next(iter([*memory, *given.values()]), None)
-        return memory + [
+        example = next(iter([*inputs, *given.values()]), None)
+        return [
             given.get(port.name) or memory_of(port, empty_like(port, example), False, device)
             for port in self.outputs
         ]
