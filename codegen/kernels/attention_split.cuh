@@ -291,6 +291,33 @@ struct Split {
         });
     }
 
+    // A fragment takes its words from two loads. Left as copies, they are made again for each
+    // product; an operation, even one that changes nothing, puts them in place once.
+    INGOT_DEVICE void settle_queries()
+    {
+        using Element = typename K::Element;
+#pragma unroll
+        for (int i = 0; i < row_tiles * slabs * 8; i++) {
+            uint32_t &word = softmax[i / (slabs * 8)].query[i / 4 % (2 * slabs)][i % 4];
+            word = mul2<Element>(word, pack2<Element>(1, 1));
+        }
+    }
+
+    // Requests all that the first pass needs, and gives the end of the block's keys.
+    INGOT_DEVICE Index load_first(Index first)
+    {
+        if constexpr (!K::eager)
+            tile.load_bounds(k);
+#pragma unroll
+        for (int r = 0; r < row_tiles; r++)
+            softmax[r].load_queries(k, tile, 16 * r);
+        load_keys(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
+        load_values(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
+        if constexpr (K::eager)
+            tile.load_bounds(k);
+        return tile.end(K::tile_rows - 1);
+    }
+
     INGOT_DEVICE void run()
     {
         Index first = (warp * K::splits + rank) * K::warp_keys;
@@ -302,21 +329,19 @@ struct Split {
             expect_parts();
         grid_wait();
 
-        tile.load_bounds(k);
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            softmax[r].load_queries(k, tile, 16 * r);
-
-        const Index end = tile.end(K::tile_rows - 1);
-        load_keys(first, K::eager ? K::keys : end);
-        load_values(first, K::eager ? K::keys : end);
-
-        // A branch around an eager first pass would let its loads sink below the length's.
-        constexpr bool always = K::eager || !(K::has_length || K::causal);
+        // To save registers the assembler would mix the loads with the products, and so wait for
+        // memory several times. Loads cannot pass the barrier, nor products a branch it must keep.
+        const Index end = load_first(first);
+        uint32_t limit = end > 0 ? end : 0;
+        __syncwarp();
+        keep(limit);
+        if (uint32_t(first) < limit) {
+            settle_queries();
 #pragma unroll 1
-        for (bool more = always || first<end; more; more = K::keys> pass_keys && first < end) {
-            pass(first, end);
-            first += pass_keys;
+            do {
+                pass(first, end);
+                first += pass_keys;
+            } while (K::keys > pass_keys && first < end);
         }
         publish();
         __syncthreads();

@@ -40,6 +40,11 @@ static int64_t registers(const Attention *at, Choice c)
     return 24 + queries + operands + c.tile_rows / 16 * per_tile;
 }
 
+static int resident_blocks(const Attention *at, Choice c)
+{
+    return (int)max64(1, 2048 / c.warps / (registers(at, c) + 16));
+}
+
 static int shared_bytes(const Attention *at, Choice c)
 {
     const int rows = live_rows(at, c);
@@ -53,7 +58,7 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
     const double seen = attention_seen_keys(at), blocks = (double)block_count(at, c);
     const double keys = c.eager ? fmax(seen, fmin(pass_keys(c), (double)at->keys)) : seen;
     const double passes = ceil(seen / pass_keys(c)), load = ceil(blocks / m->processors);
-    const double resident = fmax(1, floor(2048.0 / c.warps / (double)registers(at, c)));
+    const double resident = resident_blocks(at, c);
     const double key_bytes = 2.0 * (double)(at->size + c.tile_values);
     const double arithmetic = c.tile_rows * c.warp_keys * key_bytes * 1.2e-6;
     const double latency = passes * (0.35 + arithmetic) + (c.splits > 1 ? 0.35 : 0) +
@@ -105,6 +110,7 @@ static void offer(Arena *a, const Machine *m, const Attention *at, Choice c, Sol
     s->grid[0] = block_count(at, c);
     s->cluster[0] = c.splits;
     s->shared_bytes = shared_bytes(at, c);
+    s->blocks_per_processor = resident_blocks(at, c);
     s->cost_us = cost_us(m, at, c);
 }
 
