@@ -83,8 +83,8 @@ INTEGER_FUNCTIONS(u64, uint64_t, uint64_t, 64, false)
     SCALAR F rem_##name(F a, F b) { return fmod##f(a, b); }                                        \
     SCALAR F pow_##name(F a, F b) { return pow##f(a, b); }                                         \
     SCALAR F atan2_##name(F a, F b) { return atan2##f(a, b); }                                     \
-    SCALAR F max_##name(F a, F b) { return (a > b) | (a != a) ? a : b; }                           \
-    SCALAR F min_##name(F a, F b) { return (a < b) | (a != a) ? a : b; }                           \
+    SCALAR F max_##name(F a, F b) { return ((a > b) | (a != a)) ? a : b; }                         \
+    SCALAR F min_##name(F a, F b) { return ((a < b) | (a != a)) ? a : b; }                         \
     SCALAR Bits bits_of_##name(F a) { Bits bits; memcpy(&bits, &a, sizeof a); return bits; }       \
     SCALAR F name##_of_bits(Bits bits) { F a; memcpy(&a, &bits, sizeof a); return a; }             \
     TO_INTEGER(name, F, i8, int8_t, -128, 127)                                                     \

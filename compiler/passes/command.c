@@ -36,17 +36,23 @@ static Buffer *buffer_of(Sketch *d, Node *n)
     return v->buffer;
 }
 
-static int bind(Sketch *d, Buffer *buffer, Node *before, Node *after)
+/* The argument for `count` elements of the buffer, from `first`. */
+static int bind_part(Sketch *d, Buffer *buffer, int64_t first, int64_t count, Node *before,
+                     Node *after)
 {
+    const int64_t offset_bytes = first * dtype_bytes(buffer->dtype);
     int arg = 0;
 
-    while (arg < d->bindings.count && d->bindings.items[arg].buffer != buffer)
+    while (arg < d->bindings.count && (d->bindings.items[arg].buffer != buffer ||
+                                       d->bindings.items[arg].offset_bytes != offset_bytes ||
+                                       d->kernel->args.items[arg].count != count))
         arg++;
     if (arg == d->bindings.count) {
-        list_push(d->fusion->arena, &d->bindings, (Binding){.buffer = buffer});
+        list_push(d->fusion->arena, &d->bindings,
+                  (Binding){.buffer = buffer, .offset_bytes = offset_bytes});
         list_push(d->fusion->arena, &d->kernel->args,
                   (Arg){.dtype = buffer->dtype,
-                        .count = shape_count(buffer->shape),
+                        .count = count,
                         .constant = buffer->kind == BUFFER_WEIGHT});
     }
     if (before) {
@@ -60,9 +66,22 @@ static int bind(Sketch *d, Buffer *buffer, Node *before, Node *after)
     return arg;
 }
 
-int sketch_read(Sketch *d, Node *n)
+static int bind(Sketch *d, Buffer *buffer, Node *before, Node *after)
 {
-    return bind(d, buffer_of(d, n), n, NULL);
+    return bind_part(d, buffer, 0, shape_count(buffer->shape), before, after);
+}
+
+/* Binds the buffer for an access at `*index`. If that stays within one slice of a state, as a
+ * layer's does in a cache, the argument is the slice, and the index is made relative to it. */
+static int bind_access(Sketch *d, Buffer *buffer, const Expr **index, Node *before, Node *after)
+{
+    const int64_t slice = shape_stride(buffer->shape, 0), first = (*index)->low / slice * slice;
+
+    if (buffer->kind != BUFFER_STATE || slice * dtype_bytes(buffer->dtype) % 16 ||
+        (*index)->high >= first + slice)
+        return bind(d, buffer, before, after);
+    *index = index_affine(&d->fusion->exprs, *index, 1, -first);
+    return bind_part(d, buffer, first, slice, before, after);
 }
 
 int sketch_write(Sketch *d, Node *n)
@@ -130,7 +149,7 @@ static const Expr *sketch_leaf(Lowering *l, Node *n, const Expr *index)
         return is_product(n) ? accumulator(d, n, index) : lower_definition(l, n, index);
 
     const int arg = n->entry == STATIC ? sketch_weight(d, n, weight_storage(f, n, l->table))
-                                       : sketch_read(d, n);
+                                       : bind_access(d, buffer_of(d, n), &index, n, NULL);
     return expr_load(&f->exprs, arg, d->kernel->args.items[arg].dtype, index);
 }
 
@@ -164,7 +183,8 @@ static void store_update(Sketch *d, Lowering *l, Node *n, const Expr *index, boo
 {
     Fusion *f = d->fusion;
     Update u = lower_update(l, n, index);
-    const int arg = bind(d, buffer_of(d, n), without_reshape(n->inputs[SCATTER_X]), n);
+    const int arg =
+        bind_access(d, buffer_of(d, n), &u.index, without_reshape(n->inputs[SCATTER_X]), n);
 
     if (!n->attrs.scatter.replaces)
         u.value = expr_binary(&f->exprs, n->attrs.scatter.combine,

@@ -193,7 +193,6 @@ Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, 
 Lowering sketch_lowering(Sketch *d, Body *body);
 void sketch_finish(Sketch *d, const Lowering *l);
 
-int sketch_read(Sketch *d, Node *n);
 int sketch_weight(Sketch *d, Node *n, DType storage);
 int sketch_write(Sketch *d, Node *n);
 
