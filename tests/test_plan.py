@@ -150,3 +150,18 @@ def test_graphviz_reads_the_graph_and_its_odd_names(compiler):
 @pytest.mark.parametrize("flags", [("--json", "--dot"), ("--profile", "trace.json")])
 def test_flags_that_make_no_sense_are_bad_usage(compiler, flags):
     assert flags[0] in compiler.command("plan", LAYERS, *flags, status=2).stderr
+
+
+def test_narrow_towers_run_side_by_side(compiler):
+    compiler.flags = TARGETS["cuda"]
+    (entry,) = compiler.plan("""
+        fn tower(w, x) {
+            for i in 0..8 { x = relu(linear(w[i], x, 128)) }
+            return x
+        }
+        entry f(x: f32[32, 128]) -> (y) {
+            x = linear(weights.narrow, relu(linear(weights.wide, x, 1024)), 128)
+            return softmax(tower(weights.left, x)) + softmax(tower(weights.right, x + 1))
+        }""")["entries"]
+    assert any(len(command["after"]) == 2 for command in entry["commands"])
+    assert entry["arena_bytes"] <= 1.02 * check_entry(entry)

@@ -46,15 +46,17 @@ BufferList command_temporaries(Arena *a, const Command *command)
     return list;
 }
 
+enum { FAULT_WORD = -1 }; /* in place of a buffer's id */
+
 /* The last command to write a buffer, and those that have read it since. */
 typedef struct {
     int writer;
     IdList readers;
 } History;
 
-static History *history_of(Arena *a, Table *histories, const Buffer *b)
+static History *history_of(Arena *a, Table *histories, int id)
 {
-    void **slot = table_slot(a, histories, &b->id, sizeof b->id);
+    void **slot = table_slot(a, histories, &id, sizeof id);
 
     if (!*slot)
         *slot = arena_copy(a, &(History){.writer = -1}, sizeof(History));
@@ -81,7 +83,8 @@ static IdList distinct_below(IdList ids, int end)
     return ids;
 }
 
-/* A read follows the last write. A write follows that too, and every read in between. */
+/* A read follows the last write. A write follows that too, and every read in between. Commands
+ * that can fault keep their order, so that which fault is reported does not depend on the plan. */
 static IdList hazards(Arena *a, Table *histories, const Command *c, int index)
 {
     const BufferList reads = command_reads(a, c);
@@ -89,19 +92,25 @@ static IdList hazards(Arena *a, Table *histories, const Command *c, int index)
     IdList needs = {0};
 
     for (int i = 0; i < reads.count; i++) {
-        History *h = history_of(a, histories, reads.items[i]);
+        History *h = history_of(a, histories, reads.items[i]->id);
 
         list_push(a, &needs, h->writer);
         list_push(a, &h->readers, index);
     }
     for (int i = 0; i < writes.count; i++) {
-        History *h = history_of(a, histories, writes.items[i]);
+        History *h = history_of(a, histories, writes.items[i]->id);
 
         list_push(a, &needs, h->writer);
         for (int j = 0; j < h->readers.count; j++)
             list_push(a, &needs, h->readers.items[j]);
         h->writer = index;
         h->readers.count = 0;
+    }
+    if (c->kernel->faults) {
+        History *h = history_of(a, histories, FAULT_WORD);
+
+        list_push(a, &needs, h->writer);
+        h->writer = index;
     }
     return distinct_below(needs, index);
 }

@@ -1,8 +1,8 @@
 /* Orders commands to lower the peak of live bytes.
  *
- * The best order is NP-hard to find, so a few linear-time ones are tried. Each is a walk that runs
- * a command only when another needs it, corrected by one rule: a command that frees as much as it
- * allocates runs as soon as it can. */
+ * The best order is NP-hard to find, so a few linear-time ones are tried. Each is the written order
+ * or a walk that runs a command only when another needs it, with or without one more rule: a
+ * command that frees as much as it allocates runs as soon as it can. */
 #include "base/checked.h"
 #include "plan/steps.h"
 
@@ -183,10 +183,11 @@ const int *order_commands(Arena *a, const Flow *f)
     for (int i = 0; i < f->command_count; i++)
         given[i] = i;
 
-    const int *walks[] = {given, on_demand(&links, f->needs),
+    /* The first wins ties: it keeps each branch together, for the caches and for forks. */
+    const int *walks[] = {on_demand(&links, f->needs), given,
                           on_demand(&links, needs_by_relief(&links))};
-    const int *best = given;
-    int64_t lowest = flow_peak(a, f, given);
+    const int *best = NULL;
+    int64_t lowest = INT64_MAX;
 
     for (int i = 0; i < 2 * COUNT(walks); i++) {
         const int *order = i % 2 ? freeing_first(&links, walks[i / 2]) : walks[i / 2];

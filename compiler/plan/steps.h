@@ -30,7 +30,7 @@ Lifetime *flow_lifetimes(Arena *a, const Flow *f, const int *order);
 int64_t *flow_live_bytes(Arena *a, const Flow *f, const Lifetime *lifetimes);
 int64_t flow_peak(Arena *a, const Flow *f, const int *order);
 
-/* The commands' indices in an order with a low peak: their own, unless another is lower. */
+/* The commands' indices in an order whose peak is no higher than that of their own. */
 const int *order_commands(Arena *a, const Flow *f);
 
 /* Commands [first, middle) run beside commands [middle, end). */

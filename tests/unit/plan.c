@@ -132,6 +132,18 @@ static void order_lowers_the_peak(void)
     ASSERT(plan->kernels.count == 3);
 }
 
+static void faults_keep_their_order(void)
+{
+    Program *p = new_program();
+    Buffer *x = temporary(p, 9);
+    Command *first = add(p, {x}), *second = add(p, {temporary(p, 9)});
+
+    add(p, {temporary(p, 1), x});
+    first->kernel->faults = second->kernel->faults = true;
+    plan_of(p, false);
+    ASSERT(first->id < second->id);
+}
+
 /* Two sides of `time_us` each, after a start that needs `start_units` of workspace. */
 static Plan *diamond(int time_us, int start_units)
 {
@@ -294,6 +306,7 @@ int main(void)
     arena = arena_create();
     workspace_takes_dead_bytes();
     order_lowers_the_peak();
+    faults_keep_their_order();
     branches_fork_when_that_pays_and_fits();
     verifier_finds_each_kind_of_flaw();
     random_programs_keep_their_meaning();
