@@ -16,26 +16,29 @@ struct OneChunk {
     }
 };
 
-template <class K>
-INGOT_DEVICE void map(const K &k)
+template <class K, class F>
+INGOT_DEVICE void each_item(OneChunk<K> (&items)[K::items], F f)
 {
     using Index = typename K::Index;
     constexpr Index total = Index(K::rows) * K::row_chunks;
-    OneChunk<K> items[K::items];
-    const auto each_item = [&](auto f) {
 #pragma unroll
-        for (int i = 0; i < K::items; i++) {
-            const Index at = (Index(blockIdx.x) * K::items + i) * K::threads + threadIdx.x;
-            items[i].row = at / K::row_chunks;
-            items[i].chunk = at % K::row_chunks;
-            if (total % (K::items * K::threads) == 0 || at < total)
-                f(items[i]);
-        }
-    };
+    for (int i = 0; i < K::items; i++) {
+        const Index at = (Index(blockIdx.x) * K::items + i) * K::threads + threadIdx.x;
+        items[i].row = at / K::row_chunks;
+        items[i].chunk = at % K::row_chunks;
+        if (total % (K::items * K::threads) == 0 || at < total)
+            f(items[i]);
+    }
+}
+
+template <class K>
+INGOT_DEVICE void map(const K &k)
+{
+    OneChunk<K> items[K::items];
 
     grid_trigger();
-    each_item([&](OneChunk<K> &item) { k.load_weights(item.inputs, item.row, item.chunk); });
+    each_item(items, [&](OneChunk<K> &item) { k.load_weights(item.inputs, item.row, item.chunk); });
     grid_wait();
-    each_item([&](OneChunk<K> &item) { k.load_inputs(item.inputs, item.row, item.chunk); });
-    each_item([&](OneChunk<K> &item) { k.run_row(item, item.row); });
+    each_item(items, [&](OneChunk<K> &item) { k.load_inputs(item.inputs, item.row, item.chunk); });
+    each_item(items, [&](OneChunk<K> &item) { k.run_row(item, item.row); });
 }
