@@ -164,8 +164,8 @@ format: $(NEEDS_PYTHON)
 install: $(NEEDS_INGOT)
 	install -D -m 755 $(INGOT) '$(DESTDIR)$(PREFIX)/bin/ingot'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/ingot/models' models/*.ingot models/*.safetensors
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/ingot' $(wildcard README.md)
-	cp -R docs '$(DESTDIR)$(PREFIX)/share/doc/ingot'
+	install -d '$(DESTDIR)$(PREFIX)/share/doc/ingot'
+	cp -R $(wildcard README.md) docs '$(DESTDIR)$(PREFIX)/share/doc/ingot'
 
 dist:
 	@mkdir -p $(OUT)

@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OUT = ROOT / os.environ.get("INGOT_OUT", "out")
 INGOT = ROOT / os.environ.get("INGOT", OUT / "ingot")
 MODELS = ROOT / "models"
-TIMEOUT_S = 600
+TIMEOUT_S = float(os.environ.get("INGOT_TEST_TIMEOUT", 600))  # of each command
 
 Tensors = Mapping[str, NDArray[Any]]
 Model = str | Path  # source text, or a file
@@ -52,6 +52,7 @@ def execute(
     status: int | None = 0,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    timeout_s: float = TIMEOUT_S,
 ) -> Result:
     """Runs a command, and asserts its exit status unless that is None."""
     words = [str(word) for word in command]
@@ -61,7 +62,7 @@ def execute(
         errors="backslashreplace",
         env={**os.environ, **(env or {})},
         cwd=cwd,
-        timeout=TIMEOUT_S,
+        timeout=timeout_s,
     )
     assert status is None or result.returncode == status, (
         f"{' '.join(words)}\nexited with {result.returncode}\n{result.stdout}{result.stderr}"

@@ -24,6 +24,7 @@ const Flag shared_flags[] = {
     {"--name", "NAME", "of the program (default: the model file's stem)"},
     {"--guard", NULL, "fences every buffer, and names a kernel that overruns one"},
     {"--no-fusion", NULL, "a kernel for each operation"},
+    {"--no-branches", NULL, "keeps every entry one chain of kernels"},
     {"--dump", "DIR", "writes the graph after each pass, and each CUDA kernel"},
     {0},
 };
@@ -121,6 +122,7 @@ Options args_options(Arena *a, const Args *args)
         .tuning = args_text(args, "--tuning"),
         .dump_folder = args_text(args, "--dump"),
         .unfused = args_has(args, "--no-fusion"),
+        .serial = args_has(args, "--no-branches"),
         .guard = args_has(args, "--guard"),
     };
 

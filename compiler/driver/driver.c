@@ -76,6 +76,7 @@ void driver_plan(Compilation *c)
     const PlanOptions plan = {
         .memory_limit = o->memory_limit,
         .guard = o->guard,
+        .serial = o->serial,
         .choose = tuning ? tuning_choose : NULL,
         .choose_context = tuning,
     };

@@ -14,7 +14,22 @@
 
 enum { POLL_US = 1000 };
 
-static pid_t fork_child(void)
+/* A command has children of its own to stop. A call has nothing to tidy, and NVRTC catches gentler
+ * signals. */
+static int stop_signal(const char *const *command)
+{
+    return command ? SIGTERM : SIGKILL;
+}
+
+/* A child must not run the exit handlers that it inherits: the GPU driver's would wait for threads
+ * that only the parent has. */
+_Noreturn static void leave_at_once(int status, void *context)
+{
+    (void)context;
+    _exit(fflush(NULL) == 0 ? status : 1);
+}
+
+static pid_t fork_child(int orphan_signal)
 {
     const pid_t parent = getpid();
 
@@ -24,7 +39,8 @@ static pid_t fork_child(void)
     const pid_t pid = fork();
     if (pid < 0)
         fail("cannot start a process: %s", strerror(errno));
-    if (pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != parent))
+    if (pid == 0 && (prctl(PR_SET_PDEATHSIG, orphan_signal) != 0 || getppid() != parent ||
+                     on_exit(leave_at_once, NULL) != 0))
         _exit(1);
     return pid;
 }
@@ -40,7 +56,7 @@ static void start(Job *job)
     for (int i = 0; i < COUNT(job->streams); i++)
         if ((job->streams[i] = memfd_create("job", MFD_CLOEXEC)) < 0)
             fail("cannot start a process: %s", strerror(errno));
-    job->pid = fork_child();
+    job->pid = fork_child(stop_signal(job->command));
     if (job->pid)
         return;
     diag_trap((Trap){0});
@@ -49,7 +65,7 @@ static void start(Job *job)
     if (job->command)
         become(job->command);
     job->work(job->context);
-    _exit(fflush(NULL) != 0);
+    leave_at_once(0, NULL);
 }
 
 static void start_waiting_jobs(Jobs *jobs)
@@ -93,7 +109,7 @@ void jobs_cancel(Jobs *jobs)
 
         if (job->ended)
             continue;
-        kill(job->pid, SIGTERM);
+        kill(job->pid, stop_signal(job->command));
         waitpid(job->pid, NULL, 0);
         mark_ended(jobs, job);
     }
@@ -162,7 +178,7 @@ void jobs_wait_for_room(Jobs *jobs)
 
 int command_run(const char *const *command)
 {
-    const pid_t pid = fork_child();
+    const pid_t pid = fork_child(stop_signal(command));
     int status;
 
     if (!pid)

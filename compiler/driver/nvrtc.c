@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define TEMPLATES "codegen/kernels/"
 
@@ -227,7 +228,7 @@ static void compile(void *context)
     if (result || strstr(log, "instructions are serialized")) {
         fprintf(stderr, "%s%s\n", log,
                 result ? nvrtc.GetErrorString(result) : "its wgmma instructions do not overlap");
-        exit(1);
+        _exit(1);
     }
 
     const Bytes cubin = fetch(r->arena, program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
@@ -265,6 +266,7 @@ static TextList flags_for(Arena *a, const Machine *m)
 
     list_push(a, &flags, arena_format(a, "--gpu-architecture=%s", m->name));
     list_push(a, &flags, "--std=c++17");
+    list_push(a, &flags, "-default-device"); /* for generic lambdas */
     list_push(a, &flags, "--ptxas-options=--verbose");
     if (nvrtc.version >= FIRST_WITH_OWN_CACHE)
         list_push(a, &flags, "--no-cache"); /* which would start the driver in every job */

@@ -22,7 +22,7 @@ typedef struct {
     const char *tuning;   /* a file that `ingot tune` wrote, or NULL */
 
     const char *dump_folder; /* or NULL */
-    bool unfused, guard;
+    bool unfused, guard, serial;
 } Options;
 
 #endif

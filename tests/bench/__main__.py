@@ -38,6 +38,7 @@ def parse_options() -> argparse.Namespace:
     add("--flags", type=shlex.split, default=[], help="more for Ingot: --flags='--arch sm_80'")
     add("--target", choices=("cuda", "cpu"), help="default: cuda where there is a GPU")
     add("--miniature", action="store_true", help="tiny sizes, to test the benchmark itself")
+    add("--timeout", type=float, help="seconds that one of Ingot's builds or runs may take")
     add("--jobs", type=int, help="workloads prepared at once (default: one for each core)")
     add("--output", type=Path, default=OUT / "bench", help="where results and the chart go")
     options = parser.parse_args()
@@ -46,6 +47,7 @@ def parse_options() -> argparse.Namespace:
     on_gpu = options.target == "cuda"
     usual = "eager,graph,inductor" if on_gpu else "eager,inductor"
     options.peers = [] if options.quick else (options.peers or usual).split(",")
+    options.timeout = options.timeout or ((20 if options.quick else 90) if on_gpu else 600)
     options.jobs = options.jobs or len(os.sched_getaffinity(0))
     if not options.names:
         defaults = [name for name, workload in WORKLOADS.items() if workload.default]
@@ -80,6 +82,7 @@ def exchange(name: str, pipe: Connection, prompt: bool) -> Result | None:
             pipe.send(None)
         result: Result | None = pipe.recv()
     except (EOFError, OSError):
+        print(f"{name} FAILED: its process died", flush=True)
         return Result(name, failures=["its process died"])
     return result
 
@@ -96,13 +99,10 @@ def run_together(names: list[str], options: argparse.Namespace, folder: Path) ->
         floor.wait()
     for name in names:
         exchange(name, pipes[name], prompt=False)
-        print(f"prepared {name}", file=sys.stderr, flush=True)
     for name, process in zip(names, processes, strict=True):
         result = exchange(name, pipes[name], prompt=True) or Result(name)
         times = ", ".join(f"{who} {us:.1f} µs" for who, us in result.us.items())
         print(f"{name}: {times}", *result.reports, sep="\n", flush=True)
-        for failure in result.failures:
-            print(f"{name} FAILED in {failure}", flush=True)
         results.append(result)
         process.join()  # its leaving must not disturb the next
     for name in names:

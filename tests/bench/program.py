@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from harness import INGOT, execute, save_tensors
 
 class Program:
     def __init__(
-        self, workload: Workload, folder: Path, checkpoint: Path | None, flags: Sequence[str]
+        self, workload: Workload, folder: Path, checkpoint: Path | None, options: Namespace
     ) -> None:
         self.workload, self.folder = workload, folder
         self.executable = folder / "build" / workload.family
@@ -28,17 +28,22 @@ class Program:
         self.flags: list[object] = [workload.source, "--config", config, "--dtype", workload.dtype]
         self.flags += ["--weights", checkpoint] if checkpoint else ["--random-weights"]
         self.flags += [f"-D{name}={value}" for name, value in workload.dims.items()]
-        self.flags += [*(["--quantize", f"int4:{GROUP}"] if workload.int4 else []), *flags]
+        self.flags += ["--quantize", f"int4:{GROUP}"] if workload.int4 else []
+        self.flags += ["--target", options.target, *options.flags]
+        self.timeout_s: float = options.timeout
 
         inputs = save_tensors(workload.inputs(), folder / "inputs.safetensors")
         self.call: list[object] = ["--entry", workload.entry, "--input", inputs]
         if workload.entry == "decode":
             self.call += ["--load-state", folder / "state"]
 
+    def execute(self, *command: object, more_s: float = 0) -> str:
+        return execute(*command, env=self.env, timeout_s=self.timeout_s + more_s).stdout
+
     def build(self, *flags: object) -> float:
         """Gives the seconds that it took."""
         start = time.perf_counter()
-        execute(INGOT, "build", *self.flags, *flags, "-o", self.executable.parent, env=self.env)
+        self.execute(INGOT, "build", *self.flags, *flags, "-o", self.executable.parent)
         return time.perf_counter() - start
 
     def output(self) -> NDArray[Any]:
@@ -46,23 +51,25 @@ class Program:
         if self.workload.entry == "decode":
             prompt = save_tensors(self.workload.prompt(), self.folder / "prompt.safetensors")
             state = self.folder / "state"
-            execute(self.executable, "--entry", "prefill", "--input", prompt, "--save-state", state)
+            self.execute(
+                self.executable, "--entry", "prefill", "--input", prompt, "--save-state", state
+            )
         path = self.folder / "outputs.safetensors"
-        execute(self.executable, *self.call, "--output", path)
+        self.execute(self.executable, *self.call, "--output", path)
         outputs: dict[str, NDArray[Any]] = load_file(path)
         return outputs[min(outputs)]
 
     def time_us(self) -> float:
-        report = execute(self.executable, *self.call, "--bench", "--json").stdout
+        report = self.execute(self.executable, *self.call, "--bench", "--json")
         return float(json.loads(report)["median_us"])
 
     def profile(self) -> str:
-        return execute(self.executable, *self.call, "--profile").stdout
+        return self.execute(self.executable, *self.call, "--profile")
 
     def tune(self, budget_s: int) -> str:
         """Tunes and builds again. Gives the tuner's report of every candidate."""
         path = self.folder / "tuning.txt"
         flags = [*self.flags, *self.call, "--budget", budget_s, "--verbose", "-o", path]
-        report = execute(INGOT, "tune", *flags, env=self.env).stdout
+        report = self.execute(INGOT, "tune", *flags, more_s=budget_s)
         self.build("--tuning", path)
         return report

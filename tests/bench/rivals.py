@@ -24,6 +24,7 @@ PEERS = {
     "llama": "decoder.Decoder",
     "moe": "decoder.Decoder",
     "gauc": "gauc.Gauc",
+    "dlrm": "dlrm.Dlrm",
     "gemm": "gemm.Gemm",
 }
 COMPILE_MODES = {"inductor": "default", "autotune": "max-autotune-no-cudagraphs"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import traceback
 from argparse import Namespace
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import numpy as np
 
@@ -35,7 +37,7 @@ class Result:
 class Worker:
     def __init__(self, name: str, options: Namespace, folder: Path) -> None:
         self.workload = miniature(WORKLOADS[name]) if options.miniature else WORKLOADS[name]
-        if options.target == "cpu":
+        if options.target == "cpu" and self.workload.family != "gemm":  # which declares its type
             self.workload = replace(self.workload, dtype="f32")
         self.options, self.folder, self.result = options, folder, Result(name)
         self.ready: list[str] = []  # whose outputs were right
@@ -45,10 +47,14 @@ class Worker:
         """One side's failure is reported, and the others are still measured."""
         try:
             yield
-        except AssertionError as error:
-            self.result.failures.append(f"{what}: {error}")
+        except (AssertionError, TimeoutExpired) as error:
+            self.fail(f"{what}: {error}")
         except Exception:
-            self.result.failures.append(f"{what}: {traceback.format_exc(-6)}")
+            self.fail(f"{what}: {traceback.format_exc(-6)}")
+
+    def fail(self, message: str) -> None:
+        self.result.failures.append(message)
+        print(f"{self.result.name} FAILED in {message}", flush=True)
 
     def compare(self, name: str, output: np.ndarray) -> None:
         if not self.options.peers:
@@ -78,8 +84,7 @@ class Worker:
     def prepare(self) -> None:
         checkpoint = self.prepare_reference() if self.options.peers else None
         with self.attempt("ingot"):
-            flags = ["--target", self.options.target, *self.options.flags]
-            self.program = Program(self.workload, self.folder, checkpoint, flags)
+            self.program = Program(self.workload, self.folder, checkpoint, self.options)
             self.result.compile_s["ingot"] = self.program.build()
             self.compare("ingot", self.program.output())
         for name in self.options.peers:
@@ -120,6 +125,7 @@ def work(name: str, options: Namespace, folder: Path, parent: Connection) -> Non
     worker = Worker(name, options, folder)
     with worker.attempt("preparing"):
         worker.prepare()
+    print(f"{name} is", "prepared" if worker.ready else "not prepared", file=sys.stderr, flush=True)
     parent.send(None)
     parent.recv()
     worker.measure()

@@ -49,6 +49,13 @@ class Workload:
                 "sample_weights": rng.random(dims["N"], np.float32) + np.float32(0.5),
                 "lengths": session_lengths(dims["S"], dims["MAX_CANDIDATES"]),
             }
+        if self.family == "dlrm":
+            bags = (dims["B"], dims["TABLES"])
+            return {
+                "dense": rng.standard_normal((dims["B"], dims["DENSE"]), np.float32),
+                "ids": rng.integers(0, dims["ROWS"], (*bags, dims["BAG"]), np.int32),
+                "lengths": rng.integers(1, dims["BAG"] + 1, bags, np.int32),
+            }
         if self.entry == "prefill":
             return self.prompt()
         return {"input_ids": rng.integers(0, self.config["vocab_size"], dims["B"])}
@@ -149,6 +156,8 @@ OLMOE = {
     "vocab_size": 50304,
     "rope_theta": 10000.0,
 }
+DLRM = {"bottom_sizes": [512, 256], "top_sizes": [512, 256]}
+DLRM_DIMS = {"B": 2048, "DENSE": 13, "TABLES": 26, "ROWS": 1_000_000, "D": 64, "BAG": 8}
 DECODE = {"B": 1, "T": 512, "CONTEXT": 1024}  # the step after a prompt of T tokens
 PREFILL = {"B": 1, "T": 512, "CONTEXT": 512}
 
@@ -165,6 +174,7 @@ WORKLOADS = {
         Workload("llama1b-int4-b1", "llama", "decode", "bf16", LLAMA_1B, DECODE, int4=True),
         Workload("moe-b1", "moe", "decode", "bf16", OLMOE, DECODE),
         gauc("gauc", 4096, 256),
+        Workload("dlrm", "dlrm", "score", "f16", DLRM, DLRM_DIMS),
         Workload("gemm-4096", "gemm", "gemm", "bf16", dims={"N": 4096}),
         Workload("gemm-8192", "gemm", "gemm", "bf16", dims={"N": 8192}),
         extra(bert("bert-b8", BERT_BASE, 8)),
@@ -195,9 +205,9 @@ def miniature(workload: Workload) -> Workload:
         "image_size": 32,
         "depths": [2, 1, 1, 1],
     }
-    dims = {"B": 2, "T": 16, "S": 32, "CONTEXT": 64, "N": 128}
+    dims = {"B": 2, "T": 16, "S": 32, "CONTEXT": 64, "N": 128, "ROWS": 100}
     return replace(
         workload,
         config={key: sizes.get(key, value) for key, value in workload.config.items()},
-        dims={key: min(dims[key], value) for key, value in workload.dims.items()},
+        dims={key: min(dims.get(key, value), value) for key, value in workload.dims.items()},
     )

@@ -1,0 +1,36 @@
+"""The benchmark itself, at tiny sizes."""
+
+import json
+import sys
+
+import pytest
+
+from harness import ROOT, execute
+
+
+def bench(tmp_path, *flags, status=0):
+    command = [sys.executable, "-m", "bench", "--miniature", "--output", tmp_path, *flags]
+    printed = execute(*command, cwd=ROOT / "tests", status=status).stdout
+    return printed, json.loads((tmp_path / "results.json").read_text())["results"]
+
+
+def test_outputs_are_compared_then_timed_and_drawn(tmp_path):
+    printed, [result] = bench(tmp_path, "gemm-4096", "--target=cpu", "--peers=eager")
+    assert (
+        result["error"]["ingot"] < 1e-4 or result["error"]["ingot"] < 2 * result["error"]["eager"]
+    )
+    assert f"{result['us']['eager'] / result['us']['ingot']:.2f}" in printed
+    assert "gemm-4096" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_wrong_output_is_not_timed(tmp_path):
+    flags = ("llama1b-b1", "--target=cpu", "--peers=eager", "--flags=--quantize int2")
+    printed, [result] = bench(tmp_path, *flags, status=1)
+    assert "FAILED in ingot: its error is" in printed
+    assert list(result["us"]) == ["eager"]
+
+
+@pytest.mark.slow
+def test_every_workload_agrees_with_its_peer(tmp_path):
+    _, results = bench(tmp_path, "--peers=eager")
+    assert all(result["us"]["ingot"] > 0 for result in results)
