@@ -134,27 +134,26 @@ ingot_status ingot_reset(ingot_model *model)
     return ingot_end(model, bytes ? model->backend->fill(model, model->state, 0, bytes) : INGOT_OK);
 }
 
-static ingot_status find_state(ingot_model *m, int state, const ingot_buffer **buffer)
+/* NULL if there is none, with the reason kept. */
+static const ingot_buffer *find_state(ingot_model *m, int state)
 {
-    TRY(ingot_begin(m, OWN_STREAM));
-    if (state < 0 || state >= m->program->signature.state_count)
-        return ingot_end(m, FAIL(INGOT_BAD_ARGUMENT, "there is no state %d", state));
-    *buffer = &m->program->buffers[m->program->states[state]];
-    return ingot_end(m, INGOT_OK);
+    if (m && state >= 0 && state < m->program->signature.state_count)
+        return &m->program->buffers[m->program->states[state]];
+    if (ingot_begin(m, OWN_STREAM) == INGOT_OK)
+        ingot_end(m, FAIL(INGOT_BAD_ARGUMENT, "there is no state %d", state));
+    return NULL;
 }
 
 ingot_status ingot_get_state(ingot_model *model, int state, void *data)
 {
-    const ingot_buffer *b = NULL;
+    const ingot_buffer *b = find_state(model, state);
 
-    TRY(find_state(model, state, &b));
-    return ingot_read(model, INGOT_STATE, b->offset, data, b->bytes);
+    return b ? ingot_read(model, INGOT_STATE, b->offset, data, b->bytes) : INGOT_BAD_ARGUMENT;
 }
 
 ingot_status ingot_set_state(ingot_model *model, int state, const void *data)
 {
-    const ingot_buffer *b = NULL;
+    const ingot_buffer *b = find_state(model, state);
 
-    TRY(find_state(model, state, &b));
-    return ingot_write(model, INGOT_STATE, b->offset, data, b->bytes);
+    return b ? ingot_write(model, INGOT_STATE, b->offset, data, b->bytes) : INGOT_BAD_ARGUMENT;
 }
