@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from harness import Compiler
 
 
-def tunings(
-    device: Compiler, source: str, *flags: object, rounds: int | None, **how: Any
+def rotations(
+    device: Compiler, source: str, *flags: object, rounds: int | None, family: str = "", **how: Any
 ) -> Iterator[tuple[tuple[object, ...], str]]:
     """Flags that force other solutions on the kernels each time, and the choices as text.
 
@@ -22,6 +22,10 @@ def tunings(
     """
     listing = device.command("plan", source, "--candidates", *flags, **how).stdout
     kernels = json.loads(listing)["kernels"]
+    for kernel in kernels:
+        kernel["candidates"] = [c for c in kernel["candidates"] if c["solution"].startswith(family)]
+    kernels = [kernel for kernel in kernels if kernel["candidates"]]
+    assert kernels, f"'{family}' has no solution"
     for turn in range(rounds or max(len(kernel["candidates"]) for kernel in kernels)):
         lines = ["ingot-tuning 1"]
         for place, kernel in enumerate(kernels):
@@ -64,9 +68,13 @@ class Sweep:
         body = "".join(f"    r{i} = {text}\n" for i, text in enumerate(self.expected))
         return f"entry sweep({inputs}) -> ({outputs}) {{\n{body}    return {outputs.replace('y', 'r')}\n}}\n"
 
-    def verify(self, device: Compiler, *flags: object, rounds: int | None) -> None:
+    def verify(
+        self, device: Compiler, *flags: object, rounds: int | None, family: str = ""
+    ) -> None:
         source, weights = self.source(), self.weights or None
-        for forced, choices in tunings(device, source, *flags, rounds=rounds, weights=weights):
+        for forced, choices in rotations(
+            device, source, *flags, rounds=rounds, family=family, weights=weights
+        ):
             outputs = device.run(source, self.inputs, *forced, weights=weights)
             for i, (text, expected) in enumerate(self.expected.items()):
                 np.testing.assert_array_equal(outputs[f"y{i}"], expected, f"{text}\n{choices}")

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from sweep import Sweep, tunings
+from sweep import Sweep, rotations
 
 ROUNDS = pytest.mark.parametrize(
     "rounds", [1, pytest.param(None, marks=pytest.mark.slow, id="all")]
@@ -61,6 +61,25 @@ def test_products(device, arch, dtype, rounds):
 
 
 @ROUNDS
+def test_persistent_products(device, rounds):
+    """Each has more tiles than there are processors."""
+    sweep = Sweep(np.random.default_rng(7))
+    add_linear(sweep, 8700, 160, 200)
+    add_linear(sweep, 17100, 36, 24)
+    add_einsum(sweep, "bmk,bnk->bmn", (70, 130, 16), (70, 72, 16))
+    add_conv(sweep, (2, 3, 190, 186), 32, (7, 7), stride=2, padding=3)
+    add_conv(sweep, (5, 40, 59, 60), 64, (2, 2), padding=1)
+    x = sweep.integers(4400, 64)
+    name = sweep.input(x)
+    for width in [256, 128, 128]:  # siblings, which become segments of one kernel
+        w, bias = sweep.integers(width, 64), sweep.integers(width)
+        sweep.expected[f"affine({name}, {sweep.weight(w)}, {sweep.weight(bias)})"] = x @ w.T + bias
+    sweep.verify(
+        device, "--arch", "sm_90a", "--dtype", "f16", rounds=rounds, family="gemm_persistent"
+    )
+
+
+@ROUNDS
 def test_products_keep_wide_types(device, rounds):
     sweep = Sweep(np.random.default_rng(2))
     for dtype in [np.float64, np.int32, np.int64]:
@@ -74,7 +93,7 @@ def test_products_keep_wide_types(device, rounds):
 @pytest.mark.parametrize("form", ["int8", "int4:32", "int2:24"])
 def test_quantized_products(device, form, rounds):
     source = "entry f(x: f32[70, 400]) -> (y) { return linear(weights.a, x, 75) }"
-    for flags, _ in tunings(device, source, "--dtype", "bf16", "--quantize", form, rounds=rounds):
+    for flags, _ in rotations(device, source, "--dtype", "bf16", "--quantize", form, rounds=rounds):
         assert "70x75x" in str(device.plan(source, *flags)["kernels"])
         device.check(source, *flags)
 

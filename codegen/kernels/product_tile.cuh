@@ -5,12 +5,12 @@
 
 // Tiles are numbered down bands of a few rows of tiles, so that those that run together share both
 // operands in L2.
-template <class K>
+template <class K, int height = K::tile_m, int tallest_band = 8>
 struct ProductTile {
     using Index = typename K::Index;
-    static constexpr unsigned down = (K::m + K::tile_m - 1) / K::tile_m;
+    static constexpr unsigned down = (K::m + height - 1) / height;
     static constexpr unsigned across = (K::n + K::tile_n - 1) / K::tile_n;
-    static constexpr unsigned band = down < 8 ? down : 8;
+    static constexpr unsigned band = down < tallest_band ? down : tallest_band;
 
     Index batch, row, column;
 
@@ -22,7 +22,7 @@ struct ProductTile {
         const unsigned top = index / (band * across) * band, within = index % (band * across);
         const bool whole = down % band == 0 || top + band <= down;
         constexpr unsigned rest = down % band ? down % band : band;
-        row = Index(top + (whole ? within % band : within % rest)) * K::tile_m;
+        row = Index(top + (whole ? within % band : within % rest)) * height;
         column = Index(whole ? within / band : within / rest) * K::tile_n;
     }
 

@@ -4,8 +4,9 @@
 
 #include "quantized.cuh"
 #include "scalar.h"
+#include "tma.cuh"
 
-constexpr int SLAB_DEPTH = 64, SLAB_ROW_BYTES = 128;
+constexpr int SLAB_DEPTH = 64;
 
 INGOT_DEVICE int slab_offset(int row, int chunk)
 {

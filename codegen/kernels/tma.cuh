@@ -7,10 +7,11 @@
 constexpr int SLAB_ROW_BYTES = 128;
 
 // Each tap of a convolution starts a new slab. Where that leaves a slab short, `a` is zero and `b`
-// runs on into the next tap.
+// runs on into the next tap. Each `joined_taps` along x count as one.
 template <class K>
 struct Slabs {
-    static constexpr int run = K::spatial ? K::channels : K::depth, per_run = (run + 63) / 64;
+    static constexpr int run = K::spatial ? K::channels * K::joined_taps : K::depth,
+                         per_run = (run + 63) / 64;
     static constexpr int count = K::depth / run * per_run;
 
     static INGOT_DEVICE int tap(int slab) { return slab / per_run; }
@@ -54,6 +55,20 @@ struct StridedBox {
     }
 };
 
+// A box of a strided operand in which, of each 32 rows, 8c + 2j + e lands at 8j + 2c + e. The sums
+// that wgmma gives a thread for these rows of `b` are then eight neighbouring columns.
+template <class K>
+struct PermutedBox {
+    const TensorMap *map;
+    int row;
+
+    template <class F>
+    INGOT_DEVICE void at(int slab, F f) const
+    {
+        f(Slabs<K>::depth(slab), 0, 0, 0, row / 32);
+    }
+};
+
 // The windows of a run of output pixels.
 template <class K>
 struct WindowBox {
@@ -62,7 +77,7 @@ struct WindowBox {
 
     INGOT_DEVICE void load(uint32_t to, uint32_t barrier, int slab) const
     {
-        const int tap = Slabs<K>::tap(slab);
+        const int tap = Slabs<K>::tap(slab) * K::joined_taps;
         tma_load_im2col(to, map, barrier, Slabs<K>::within(slab), x, y, image,
                         tap % K::taps_x * K::dilation_x, tap / K::taps_x * K::dilation_y);
     }

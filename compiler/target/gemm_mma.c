@@ -34,10 +34,7 @@ static bool weights_are_early(const Kernel *k)
 {
     const Product *p = &k->product;
 
-    if (p->layout.bits)
-        return !p->b_matrix->loads;
-    return k->args.items[p->b.arg].constant && !p->b.index->loads &&
-           !(p->b.valid && p->b.valid->loads);
+    return p->layout.bits ? !p->b_matrix->loads : operand_is_early(k->args.items, &p->b);
 }
 
 /* The ring, or the partial sums that take its place. */

@@ -42,9 +42,19 @@ bool tma_takes(const Machine *m, const Kernel *k)
                               : has_rows(&p->a, p->m));
 }
 
+/* With no padding between them, the taps along x can be read as one long pixel. */
+static int64_t joined_taps(const Im2col *c)
+{
+    const WindowAxis *x = c->spatial ? &c->axes[c->spatial - 1] : NULL;
+
+    return x && !x->before && !x->after && x->dilation == 1 && c->channels % TMA_SLAB_DEPTH
+               ? x->taps
+               : 1;
+}
+
 int64_t tma_slabs(const Product *p)
 {
-    const int64_t run = p->im2col.spatial ? p->im2col.channels : p->k;
+    const int64_t run = p->im2col.spatial ? p->im2col.channels * joined_taps(&p->im2col) : p->k;
 
     return p->k / run * ceil_div(run, TMA_SLAB_DEPTH);
 }
@@ -95,6 +105,9 @@ static TensorMap window_map(const Im2col *c, int pixels)
     map.stride_bytes[1] = c->channels * ELEMENT_BYTES;
     for (int i = 2; i < map.rank; i++)
         map.stride_bytes[i] = map.stride_bytes[i - 1] * map.dims[i - 1];
+    map.dims[0] *= joined_taps(c);
+    map.dims[1] -= joined_taps(c) - 1;
+    map.upper[0] += (int)joined_taps(c) - 1;
     return map;
 }
 
@@ -106,4 +119,24 @@ void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows
               p->im2col.spatial ? window_map(&p->im2col, a_rows)
                                 : strided_map("map_a", &p->a, p->m, p->k, a_rows));
     list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
+    solution_set(a, s, "joined_taps", joined_taps(&p->im2col));
+}
+
+bool tma_permute_b(Solution *s)
+{
+    TensorMap *map = &s->maps.items[1];
+    const int64_t row = map->stride_bytes[1], rows = map->dims[1];
+
+    if (map->rank != 2 || rows % 32 || map->box[1] % 32)
+        return false;
+    *map = (TensorMap){.name = map->name,
+                       .arg = map->arg,
+                       .offset_bytes = map->offset_bytes,
+                       .rank = 5,
+                       .dims = {map->dims[0], 2, 4, 4, rows / 32},
+                       .stride_bytes = {0, row, 8 * row, 2 * row, 32 * row},
+                       .box = {TMA_SLAB_DEPTH, 2, 4, 4, map->box[1] / 32},
+                       .steps = {1, 1, 1, 1, 1},
+                       .swizzle_bytes = TMA_ROW_BYTES};
+    return true;
 }

@@ -1,0 +1,240 @@
+/* The CUDA family for products with enough tiles to keep every processor busy. */
+#include "target/cuda_families.h"
+
+#include "base/checked.h"
+#include "target/tma.h"
+
+#include <math.h>
+
+enum {
+    MAX_STAGES = 12,
+    RESERVED_BYTES = 1024, /* that the driver takes for each resident block */
+    SPARE_REGISTERS = 204, /* of a multiplying thread, for its sums and the epilogue's loads */
+    STRIP = 32,            /* columns */
+};
+
+typedef enum {
+    DIVIDED,   /* two warpgroups divide each tile */
+    ALTERNATE, /* two take tiles in turn */
+    SINGLE,    /* one, and two blocks share a processor */
+} Crew;
+
+typedef struct {
+    int m, n;
+    Crew crew;
+    int pair, stages;
+    bool resident;
+} Choice;
+
+static const Choice tiles[] = {
+    {.m = 128, .n = 256, .crew = DIVIDED},   {.m = 256, .n = 128, .crew = DIVIDED},
+    {.m = 128, .n = 192, .crew = DIVIDED},   {.m = 128, .n = 128, .crew = DIVIDED},
+    {.m = 256, .n = 96, .crew = DIVIDED},    {.m = 128, .n = 96, .crew = DIVIDED},
+    {.m = 256, .n = 64, .crew = DIVIDED},    {.m = 128, .n = 64, .crew = DIVIDED},
+    {.m = 128, .n = 192, .crew = ALTERNATE}, {.m = 128, .n = 128, .crew = ALTERNATE},
+    {.m = 64, .n = 256, .crew = ALTERNATE},  {.m = 64, .n = 128, .crew = ALTERNATE},
+    {.m = 128, .n = 96, .crew = ALTERNATE},  {.m = 128, .n = 64, .crew = ALTERNATE},
+    {.m = 128, .n = 32, .crew = ALTERNATE},  {.m = 128, .n = 128, .crew = SINGLE},
+    {.m = 64, .n = 128, .crew = SINGLE},     {.m = 128, .n = 64, .crew = SINGLE},
+};
+
+/* What the choices have in common. */
+typedef struct {
+    const Machine *machine;
+    const Kernel *kernel;
+    const Product *product;
+    double bytes;
+    /* The epilogue's loads for eight columns, and its instructions for one element. */
+    int weight_registers, input_registers, instructions;
+    bool weights_by_row;
+} Problem;
+
+static void weigh_segment(Arena *a, Problem *p, const Body *body)
+{
+    int registers[2] = {0}, instructions = 2;
+    ExprList all = {0};
+    Table seen = {0};
+
+    for (int i = 0; i < body->stores.count; i++) {
+        const Store *s = &body->stores.items[i];
+        const Expr *roots[] = {s->value, s->index, s->guard};
+
+        for (int j = 0; j < COUNT(roots); j++)
+            if (roots[j])
+                expr_collect(a, roots[j], &seen, &all);
+    }
+    for (int i = 0; i < all.count; i++) {
+        const Expr *x = all.items[i];
+        const int lanes = x->vars & VAR_BIT(VAR_LANE) ? body->lanes : 1;
+
+        if (x->kind == EX_MAP && lanes > 1)
+            instructions += (int)min64(fns[x->fn].cost, 8);
+        if (x->kind != EX_LOAD)
+            continue;
+
+        const bool weight = p->kernel->args.items[x->arg].constant && !x->operands[0]->loads;
+        const bool by_row = x->vars & VAR_BIT(VAR_ROW);
+        p->weights_by_row |= weight && by_row;
+        registers[weight] +=
+            (int)ceil_div((int64_t)lanes * dtype_bytes(x->via), 4) * (8 / p->product->chunk_width);
+    }
+    p->input_registers = (int)max64(p->input_registers, registers[0]);
+    p->weight_registers = (int)max64(p->weight_registers, registers[1]);
+    p->instructions =
+        (int)max64(p->instructions, instructions * body->lanes / p->product->chunk_width);
+}
+
+static int group_rows(const Choice *c)
+{
+    return c->crew == DIVIDED ? c->m / 2 : c->m;
+}
+
+/* The strips of the epilogue's loads that fit beside the sums. */
+static int lookahead(const Problem *p, const Choice *c)
+{
+    const int rows = group_rows(c) / 32,
+              spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) - group_rows(c) * c->n / 128;
+    const int each =
+        rows * p->input_registers + (p->weights_by_row ? rows : 1) * p->weight_registers;
+
+    return (int)min64(spare / max64(each, 1), c->n / STRIP);
+}
+
+/* The start of the `which`th segment after the first among those that start a tile, or else n. */
+static int64_t cut(const Product *p, const Choice *c, int which)
+{
+    for (int i = 1; i < p->segments.count; i++)
+        if (p->segments.items[i].first % c->n == 0 && --which == 0)
+            return p->segments.items[i].first;
+    return p->n;
+}
+
+static bool mixes_segments(const Product *p, const Choice *c)
+{
+    return p->segments.count > 3 ||
+           (p->segments.count > 1 && cut(p, c, p->segments.count - 1) == p->n);
+}
+
+static int64_t shared_bytes(const Problem *p, const Choice *c)
+{
+    const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;
+
+    return ((int64_t)c->stages * c->m + b_slabs * c->n) * TMA_ROW_BYTES + (int64_t)16 * c->stages;
+}
+
+static int64_t tile_count(const Product *p, const Choice *c)
+{
+    return p->batch * round_up(ceil_div(p->m, c->m), c->pair) * ceil_div(p->n, c->n);
+}
+
+static int64_t block_count(const Problem *p, const Choice *c)
+{
+    const int64_t most = (int64_t)p->machine->processors * (c->crew == SINGLE ? 2 : 1);
+    const int64_t multiple = c->resident ? ceil_div(p->product->n, c->n) : c->pair;
+
+    return min64(most / multiple * multiple, tile_count(p->product, c));
+}
+
+static double cost(const Problem *p, const Choice *c)
+{
+    const double cycles_per_us = 1650, slabs = (double)tma_slabs(p->product);
+    const double turns = (double)ceil_div(tile_count(p->product, c),
+                                          min64(block_count(p, c), p->machine->processors));
+
+    /* A slab keeps the tensor cores, shared memory and the path from L2 busy for so many cycles. */
+    const double products = c->m * c->n / 32.0, operands = c->m / 64.0 * (64 + c->n);
+    const double intake =
+        (c->m + (c->resident ? 0 : c->n / (c->pair > 1 ? 1.6 : 1))) * TMA_ROW_BYTES / 50.0;
+    const double latency = c->crew == SINGLE ? 0 : 1200.0 / (c->stages - 1);
+    const double slab =
+        fmax(fmax(products, operands), fmax(intake, latency)) + 0.1 * (operands + intake);
+
+    const double loads =
+        p->input_registers ? 700.0 * (c->n / STRIP - lookahead(p, c)) / lookahead(p, c) : 0;
+    const double finishing = fmax(c->m * c->n * fmax(p->instructions / 100.0, 0.05), loads) + 300;
+    const double multiplying = slabs * slab,
+                 alone = c->crew == DIVIDED ? finishing : 1.3 * finishing;
+    const double each = c->crew == DIVIDED
+                            ? multiplying + finishing
+                            : fmax(multiplying, finishing) + 0.15 * fmin(multiplying, finishing);
+    const double busy = ((turns - 1) * each + multiplying + alone) / cycles_per_us;
+    const double streaming = p->bytes / p->machine->bytes_per_us;
+
+    return 2.2 + (c->pair > 1 ? 0.3 : 0) + fmax(busy, streaming) + 0.1 * fmin(busy, streaming);
+}
+
+static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
+{
+    const Product *product = p->product;
+    const int groups = c->crew == SINGLE ? 1 : 2;
+    const int64_t depth = product->im2col.spatial ? product->im2col.channels : product->k;
+    Solution *s = solution_add(a, list, &gemm_persistent_family);
+
+    solution_set(a, s, "tile_m", c->m);
+    solution_set(a, s, "tile_n", c->n);
+    solution_set(a, s, "warpgroups", groups);
+    solution_set(a, s, "alternate", c->crew == ALTERNATE);
+    solution_set(a, s, "pair", c->pair);
+    solution_set(a, s, "resident", c->resident);
+    solution_set(a, s, "stages", c->stages);
+    solution_set(a, s, "blocks", block_count(p, c));
+
+    solution_set(a, s, "backwards", depth > product->n);
+    solution_set(a, s, "lookahead", lookahead(p, c));
+    solution_set(a, s, "cut_1", cut(product, c, 1));
+    solution_set(a, s, "cut_2", cut(product, c, 2));
+    solution_set(a, s, "weights_by_row", p->weights_by_row);
+    tma_add_maps(a, s, p->kernel, c->m, c->n / c->pair);
+    solution_set(a, s, "permuted", tma_permute_b(s));
+    s->threads = 128 * (groups + 1);
+    s->blocks_per_processor = c->crew == SINGLE ? 2 : 1;
+    s->grid[0] = block_count(p, c);
+    s->cluster[0] = c->pair;
+    s->shared_bytes = (int)shared_bytes(p, c);
+    s->cost_us = cost(p, c);
+}
+
+static bool suits(const Problem *p, const Choice *c)
+{
+    const Product *product = p->product;
+    const int64_t count = tile_count(product, c), processors = p->machine->processors;
+
+    if (c->stages < 3 || lookahead(p, c) < 1 || count >= INT32_MAX / 2 ||
+        count < (c->crew == ALTERNATE ? processors + 1 : processors / 2))
+        return false;
+    if (mixes_segments(product, c) && group_rows(c) * c->n > 128 * 128)
+        return false;
+    if (c->m >= 2 * product->m || (c->n > STRIP && c->n >= 2 * product->n))
+        return false;
+    if (c->resident)
+        return product->batch == 1 && c->pair == 1 && count > block_count(p, c) &&
+               ceil_div(product->n, c->n) <= processors / 8;
+    return c->pair == 1 ||
+           (c->n % (STRIP * c->pair) == 0 && product->m > c->m && tma_slabs(product) >= 4);
+}
+
+static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    if (!tma_takes(m, k))
+        return;
+
+    Problem p = {.machine = m, .kernel = k, .product = &k->product, .bytes = kernel_bytes(a, k)};
+    for (int i = 0; i < k->product.segments.count; i++)
+        weigh_segment(a, &p, &k->product.segments.items[i].body);
+    for (int i = 0; i < COUNT(tiles); i++) {
+        for (int sharing = 0; sharing < 3; sharing++) {
+            Choice c = tiles[i];
+            const int budget =
+                c.crew == SINGLE ? (m->shared_bytes - RESERVED_BYTES) / 2 : m->shared_bytes;
+
+            c.pair = sharing == 1 ? 2 : 1;
+            c.resident = sharing == 2;
+            for (c.stages = MAX_STAGES; c.stages && shared_bytes(&p, &c) > budget;)
+                c.stages--;
+            if (suits(&p, &c))
+                add(a, &p, &c, list);
+        }
+    }
+}
+
+const Family gemm_persistent_family = {"gemm_persistent", TARGET_CUDA, KERNEL_PRODUCT, propose};
