@@ -131,16 +131,17 @@ static void check_entry(Checker *checker, const CheckOptions *options, int entry
 
 static void report_costs(const Checker *checker)
 {
-    Arena *a = checker->compilation->arena;
-
-    if (checker->costs.count)
-        printf("\nRelative error from quantization, in each layer alone\n  %-9s %-9s %s\n",
-               "weights", "result", "layer");
     for (int i = 0; i < checker->costs.count; i++) {
         const QuantCost *cost = &checker->costs.items[i];
 
-        printf("  %-9.2e %-9.2e %s  %s\n", cost->weight_error, cost->result_error, cost->weight,
-               loc_text(a, cost->command->loc));
+        if (i == 0 || cost->entry != cost[-1].entry)
+            printf(
+                "\nRelative error from quantization, in each layer of '%s' alone\n  %-9s %-9s %s\n",
+                cost->entry->name, "weights", "result", "layer");
+        printf("  %-9.2e %-9.2e %s", cost->weight_error, cost->result_error, cost->weight);
+        if (cost->weight_count > 1)
+            printf(" and %d more", cost->weight_count - 1);
+        putchar('\n');
     }
 }
 

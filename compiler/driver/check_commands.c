@@ -210,13 +210,14 @@ static void measure_quantization(Step *s, NodeList results, Scalar *const *quant
     const NodeList used =
         graph_closure(s->arena, results.items, results.count, is_read_or_quantized, s);
     Checker *checker = s->call->checker;
-    QuantCost cost = {.command = s->command};
+    QuantCost cost = {.entry = s->call->routine->entry};
 
     for (int i = 0; i < used.count; i++)
         if (original_of(used.items[i])) {
             const Weight *w = node_first_weight(used.items[i]);
 
-            cost.weight = w ? w->path : "a constant";
+            if (!cost.weight_count++)
+                cost.weight = w ? w->path : "a constant";
             cost.weight_error = fmax(cost.weight_error, weight_error(s, used.items[i]));
         }
     if (!cost.weight)

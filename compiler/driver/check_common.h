@@ -19,8 +19,9 @@ typedef struct {
 
 /* What quantizing the weights of one command costs, as relative errors. */
 typedef struct {
-    const Command *command;
-    const char *weight;
+    const Entry *entry;
+    const char *weight; /* the first */
+    int weight_count;
     double weight_error, result_error;
 } QuantCost;
 
