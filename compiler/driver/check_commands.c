@@ -1,5 +1,6 @@
 /* Checking each command against the reference, evaluated on the inputs that it really got. So one
  * kernel's error is never blamed on the next, and tolerances need not grow with depth. */
+#include "base/parallel.h"
 #include "base/progress.h"
 #include "driver/check_common.h"
 
@@ -61,21 +62,32 @@ static DType narrow_weights(const Command *command)
     return DT_NONE;
 }
 
+typedef struct {
+    DType stored;
+    const Scalar *values;
+    Scalar *bounds;
+} Narrowing;
+
+static void bound_narrowing(void *context, int64_t first, int64_t end)
+{
+    const Narrowing *w = context;
+
+    for (int64_t i = first; i < end; i++) {
+        const double value = w->values[i].f;
+        const bool saturates = w->stored == DT_F16 && value <= MASK_LEVEL && isfinite(value);
+
+        w->bounds[i].f = saturates ? -value : bounds_rounding(w->stored, value, 0);
+    }
+}
+
 /* The graph does not show that weights are rounded for storage, or that masks saturate. */
 static void load_weight(const Step *s, const Node *n, Scalar *value)
 {
-    const DType stored = narrow_weights(s->command);
-    const int64_t count = node_count(n);
+    Narrowing narrowing = {narrow_weights(s->command), value, value + node_count(n)};
 
     check_load_given(s->call, n, value);
-    for (int64_t i = 0; stored && n->dtype == DT_F32 && i < count; i++) {
-        const bool saturates = value[i].f <= MASK_LEVEL && isfinite(value[i].f);
-        const double rounding =
-            saturates && stored == DT_F16 ? -value[i].f : bounds_rounding(stored, value[i].f, 0);
-
-        if (rounding != 0)
-            value[count + i].f = rounding;
-    }
+    if (narrowing.stored && n->dtype == DT_F32)
+        parallel_for(node_count(n), RECIPE_BLOCK, bound_narrowing, &narrowing);
 }
 
 static void load(void *context, const Node *n, Scalar *value)
