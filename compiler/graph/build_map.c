@@ -39,8 +39,8 @@ Shape build_common_shape(const Graph *g, Node *const *operands, int operand_coun
 static Node *make_map(Graph *g, Fn fn, DType to, Node *const *operands, int arity)
 {
     const Shape shape = build_common_shape(g, operands, arity);
-    Node *inputs[MAX_ARITY];
-    Scalar values[MAX_ARITY];
+    Node *inputs[MAX_ARITY] = {0};
+    Scalar values[MAX_ARITY] = {0};
     bool fills = true;
 
     for (int i = 0; i < arity; i++) {
