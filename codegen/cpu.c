@@ -72,6 +72,15 @@ const char *cpu_define(Emitter *e, const char *name, const char *definition)
     return name;
 }
 
+const char *cpu_zeros(Emitter *e, DType t, int64_t count)
+{
+    const char *name = arena_format(e->arena, "zeros_%s_%" PRId64, dtype_name(t), count);
+
+    return cpu_define(e, name,
+                      arena_format(e->arena, "static const %s %s[%" PRId64 "] = {0};",
+                                   print_storage_type(t), name, count));
+}
+
 void cpu_describe(Emitter *e, const char *type)
 {
     emit_open(e->writer, "static const %s %s_description =", type, e->kernel->name);

@@ -90,16 +90,9 @@ static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run
 
     emit_line(e->writer, "const int64_t chunk = run * %" PRId64 ";", run / x->lanes);
     address = arena_format(e->arena, "&p%d[%s]", x->arg, print_uniform(p, x->index));
-    if (x->valid) {
-        const DType t = e->kernel->args.items[x->arg].dtype;
-        const char *zeros = arena_format(e->arena, "zeros_%s_%" PRId64, dtype_name(t), run);
-
-        cpu_define(e, zeros,
-                   arena_format(e->arena, "static const %s %s[%" PRId64 "] = {0};", print_type(t),
-                                zeros, run));
-        address =
-            arena_format(e->arena, "%s ? %s : %s", print_uniform(p, x->valid), address, zeros);
-    }
+    if (x->valid)
+        address = arena_format(e->arena, "%s ? %s : %s", print_uniform(p, x->valid), address,
+                               cpu_zeros(e, x->value->dtype, run));
     emit_line(e->writer, "table[i * %" PRId64 " + run] = %s;", runs, address);
     cpu_loop_end(p, mark);
 }

@@ -33,6 +33,7 @@ const char *cpu_number(const Emitter *e, int64_t value);
 
 /* Adds a shared definition, unless `name` has one already. Returns the name. */
 const char *cpu_define(Emitter *e, const char *name, const char *definition);
+const char *cpu_zeros(Emitter *e, DType t, int64_t count); /* the name of such an array */
 
 /* The kernel's description: opened, filled with members, and closed with the solution's parameters
  * and the function KERNEL_run, which calls the template. */

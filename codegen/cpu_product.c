@@ -56,15 +56,19 @@ static bool has_matrices(const Product *product)
     return matrix && !(index_is_const(matrix) && matrix->low == 0);
 }
 
-/* The weights' Format, without its prefix. */
+/* Formats are named without their prefix. */
+static const char *float_format(DType t)
+{
+    return t == DT_F32 ? "F32" : t == DT_F16 ? "F16" : "BF16";
+}
+
 static const char *weight_format(const Emitter *e)
 {
     const WeightLayout *layout = &e->kernel->product.layout;
-    const DType t = e->kernel->args.items[layout->codes].dtype;
 
     if (layout->bits)
         return arena_format(e->arena, "INT%d", layout->bits);
-    return t == DT_F32 ? "F32" : t == DT_F16 ? "F16" : "BF16";
+    return float_format(e->kernel->args.items[layout->codes].dtype);
 }
 
 static void describe_weights(Emitter *e)
@@ -88,6 +92,44 @@ static void describe_weights(Emitter *e)
     emit_close(e->writer, ",");
 }
 
+/* Only the heights of tile that are named get compiled. */
+static void describe_tiles(Emitter *e, int64_t rows)
+{
+    if (rows >= CPU_TILE_ROWS)
+        emit_line(e->writer, ".multiply = multiply_%d,", CPU_TILE_ROWS);
+    if (rows % CPU_TILE_ROWS)
+        emit_line(e->writer, ".multiply_last = multiply_%d,", (int)(rows % CPU_TILE_ROWS));
+}
+
+static void emit_winograd(Emitter *e)
+{
+    const Im2col *conv = &e->kernel->product.im2col;
+    const char *input = float_format(e->kernel->args.items[conv->input].dtype);
+    const char *name = arena_format(e->arena, "transform_%s_%s", input, weight_format(e));
+
+    cpu_define(e, name,
+               arena_format(e->arena, "DEFINE_TRANSFORMS(%s, FORMAT_%s, FORMAT_%s)", name, input,
+                            weight_format(e)));
+    emit_finish(e);
+    cpu_describe(e, "Winograd");
+    cpu_member(e, "images", conv->images);
+    cpu_member(e, "channels", conv->channels);
+    cpu_member(e, "height", conv->size[0]);
+    cpu_member(e, "width", conv->size[1]);
+    cpu_member(e, "top", conv->axes[0].before);
+    cpu_member(e, "left", conv->axes[1].before);
+    cpu_member(e, "out_height", conv->output_size[0]);
+    cpu_member(e, "out_width", conv->output_size[1]);
+    cpu_member(e, "input", conv->input);
+    emit_line(e->writer, ".zeros = %s,", cpu_zeros(e, DT_F32, conv->channels));
+    describe_weights(e);
+    emit_line(e->writer, ".transform_input = %s_input,", name);
+    emit_line(e->writer, ".transform_filters = %s_filters,", name);
+    describe_tiles(e, cpu_winograd_squares(conv));
+    cpu_member_function(e, "finish");
+    cpu_describe_end(e);
+}
+
 static void describe_gemm(Emitter *e)
 {
     const Product *product = &e->kernel->product;
@@ -96,10 +138,7 @@ static void describe_gemm(Emitter *e)
     cpu_describe(e, "Gemm");
     cpu_member(e, "n", product->n);
     cpu_member(e, "depth", product->k);
-    if (product->m >= CPU_TILE_ROWS)
-        emit_line(e->writer, ".multiply = multiply_%d,", CPU_TILE_ROWS);
-    if (product->m % CPU_TILE_ROWS)
-        emit_line(e->writer, ".multiply_last = multiply_%d,", (int)(product->m % CPU_TILE_ROWS));
+    describe_tiles(e, product->m);
     if (cpu_reads_panels(e->kernel) && e->kernel->args.items[layout->codes].dtype != DT_F32)
         emit_line(e->writer, ".unpack = unpack_%s,", layout->bits ? "quantized" : "halves");
 }
@@ -144,6 +183,10 @@ void cpu_emit_product(Emitter *e)
     const Family *family = e->solution->family;
     const bool panels = cpu_reads_panels(e->kernel);
 
+    if (family == &cpu_winograd_family) {
+        emit_winograd(e);
+        return;
+    }
     if (product->prologue.stores.count)
         cpu_emit_prologue(e, "a");
     else

@@ -73,12 +73,13 @@ def add_weight_products(s):
     expression = f"routed({s.input(x)}, {s.weight(w)}, {s.input(expert)})"
     s.expect(expression, np.einsum("rk,rnk->rn", x, w[expert]))
 
-    for channels in (3, 24):
-        x, w = s.draw(2, 9, 11, channels), s.draw(20, 3, 3, channels)
-        padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2]
-        expression = f"convolve({s.input(x)}, {s.weight(w)}, [2, 1], [1, 1], [1, 1], [1, 1])"
-        s.expect(expression, np.einsum("bhwcij,oijc->bhwo", windows, w))
+    for channels, n, stride in [(3, 20, 2), (24, 20, 2), (32, 70, 1), (144, 40, 1)]:
+        x, w = s.draw(2, 17, 14, channels), s.draw(n, 3, 3, channels)
+        padded = np.pad(x.astype(float), [(0, 0), (1, 2), (0, 1), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::stride]
+        geometry = f"[{stride}, 1], [1, 1], [1, 0], [2, 1]"
+        expression = f"convolve({s.input(x)}, {s.weight(w)}, {geometry})"
+        s.expect(expression, np.einsum("bhwcij,oijc->bhwo", windows, w, optimize=True))
 
 
 def add_other_products(s):
@@ -197,7 +198,7 @@ def test_every_family_is_right_and_the_same_at_any_thread_count(compiler):
     s = suite_of(*PARTS)
     program = build(compiler, s)
     families = {kernel["solutions"][0].split()[0] for kernel in program.plan["kernels"]}
-    names = ("rows", "scan", "sort", "gemm", "gemv", "dot", "attention", "decode")
+    names = ("rows", "scan", "sort", "gemm", "winograd", "gemv", "dot", "attention", "decode")
     assert families == {f"cpu_{name}" for name in names}
 
     alone = program.run(s.inputs, "--threads", 1)

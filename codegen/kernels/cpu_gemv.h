@@ -58,7 +58,7 @@ CPU_INLINE void stream_step(Vector *sums, int m, const float *x, int64_t stride,
 {
     UNROLLED
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        const Vector weights = panel_vector(codes, v, format);
+        const Vector weights = load_vector(codes, v, format);
 
         UNROLLED
         for (int r = 0; r < m; r++)

@@ -120,4 +120,57 @@ DEFINE_MULTIPLY(4)
 DEFINE_MULTIPLY(5)
 DEFINE_MULTIPLY(6)
 
+/* Sets the prefetches to cover `bytes` for each step of the depth, in the time of `tiles` tiles. */
+CPU_INLINE void tile_pace(Tile *t, int64_t bytes, int64_t tiles)
+{
+    t->ahead_step = lesser(parts(bytes * TILE_UNROLL, tiles * TILE_PREFETCHES), CACHE_LINE);
+}
+
+/* Moves the sums and the prefetches on to the tile below. */
+CPU_INLINE void tile_advance(Tile *t)
+{
+    const int64_t covered = t->ahead_step * TILE_PREFETCHES * (t->depth / TILE_UNROLL);
+
+    t->sums += TILE_ROWS * PANEL;
+    t->ahead = (const void *)((uintptr_t)t->ahead + (uintptr_t)covered);
+}
+
+/* A thread's way through a product whose units are tiles. They run down a block of rows, then
+ * across the panels, then on to the next block. Start one with the first five members. */
+typedef struct {
+    int64_t m, block_rows, panels;
+    int64_t unit, end;
+
+    Rows rows; /* what to compute next, in `panel` */
+    int64_t panel;
+    Rows block; /* the rows that this thread needs of their block */
+    bool fresh; /* it is the first time in that block */
+} Sweep;
+
+CPU_INLINE bool sweep_next(Sweep *s)
+{
+    if (s->unit == s->end)
+        return false;
+    s->panel++;
+    s->fresh = s->rows.count == 0 || s->panel == s->panels;
+    s->rows = s->block;
+    if (s->fresh) {
+        const int64_t batch_units = parts(s->m, TILE_ROWS) * s->panels;
+        const int64_t block_units = s->block_rows / TILE_ROWS * s->panels;
+        const int64_t first = s->unit % batch_units / block_units * s->block_rows;
+        const int64_t count = lesser(s->block_rows, s->m - first);
+        const int64_t within = s->unit % batch_units % block_units;
+        const int64_t skipped = within % parts(count, TILE_ROWS) * TILE_ROWS;
+
+        s->panel = within / parts(count, TILE_ROWS);
+        s->block = (Rows){s->unit / batch_units, 0, first, count};
+        s->rows = (Rows){s->block.batch, 0, first + skipped, count - skipped};
+    }
+    s->rows.count = lesser(s->rows.count, (s->end - s->unit) * TILE_ROWS);
+    s->unit += parts(s->rows.count, TILE_ROWS);
+    if (s->fresh && (s->unit == s->end || s->panel + 1 == s->panels))
+        s->block = s->rows;
+    return true;
+}
+
 #endif

@@ -48,8 +48,8 @@ CPU_INLINE Panel weights_panel(const Weights *w, const Call *call, int64_t batch
     };
 }
 
-/* Vector `i` of an unquantized panel. */
-CPU_INLINE Vector panel_vector(const char *codes, int64_t i, Format format)
+/* Vector `i` of an array that is not quantized. */
+CPU_INLINE Vector load_vector(const char *codes, int64_t i, Format format)
 {
     if (format == FORMAT_F32)
         return ((const Vector *)codes)[i];
@@ -75,10 +75,10 @@ CPU_FUNCTION void unpack_halves(const Weights *w, const Panel *p, int64_t first,
 
     if (w->format == FORMAT_F16) {
         for (int64_t i = 0; i < count * PANEL_VECTORS; i++)
-            to[i] = panel_vector(codes, i, FORMAT_F16);
+            to[i] = load_vector(codes, i, FORMAT_F16);
     } else {
         for (int64_t i = 0; i < count * PANEL_VECTORS; i++)
-            to[i] = panel_vector(codes, i, FORMAT_BF16);
+            to[i] = load_vector(codes, i, FORMAT_BF16);
     }
 }
 

@@ -14,7 +14,7 @@ enum {
 };
 
 extern const Family cpu_rows_family, cpu_scan_family, cpu_sort_family;
-extern const Family cpu_gemm_family, cpu_gemv_family, cpu_dot_family;
+extern const Family cpu_gemm_family, cpu_winograd_family, cpu_gemv_family, cpu_dot_family;
 extern const Family cpu_attention_family, cpu_decode_family;
 
 /* Sets the tasks, the cost on one thread, and the parameters `units` and `grain`. */
@@ -35,5 +35,8 @@ int64_t cpu_row_run(const Kernel *k, const Operand *x, DType dtype);
 
 /* Whether the product's `b` is a weight in a format that cpu_weights.h reads. */
 bool cpu_reads_panels(const Kernel *k);
+
+/* The squares of outputs that cpu_winograd divides a convolution into. */
+int64_t cpu_winograd_squares(const Im2col *conv);
 
 #endif

@@ -1,4 +1,4 @@
-/* The CPU families for products: cpu_gemm, cpu_gemv and cpu_dot. */
+/* The CPU families for products: cpu_gemm, cpu_winograd, cpu_gemv and cpu_dot. */
 #include "target/cpu_families.h"
 
 enum {
@@ -8,6 +8,8 @@ enum {
     BLOCK_BYTES = 2 << 20, /* the most scratch for computed rows of `a`, unless one tile needs it */
     SHORTEST_RUN = 8,      /* below it, following addresses costs more than copying */
     STREAM_BYTES_PER_CYCLE = 6,
+    RESIDENT_BYTES = 256 << 10,
+    LOW_BLOCK_TILES = 4,
     LONGEST_SPAN = 128,
     DOT_ROWS = 16,
 };
@@ -33,6 +35,12 @@ static double weight_bits(const Kernel *k)
     const WeightLayout *layout = &k->product.layout;
 
     return layout->bits ? layout->bits : 8 * dtype_bytes(k->args.items[layout->codes].dtype);
+}
+
+/* Of bringing one weight from memory to a tile. */
+static double panel_cycles(const Kernel *k)
+{
+    return weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE + 0.25;
 }
 
 /* The elements of `a` that lie together: a row, or a convolution's channels at one tap. */
@@ -61,14 +69,23 @@ static int64_t a_run(const Kernel *k)
                : 0;
 }
 
-/* Blocks of equal height, none taller than the caches or the scratch allow. */
-static int64_t block_rows(const Product *p, int64_t run)
+/* The rows in each of as few equal blocks as hold at most `tiles` tiles, or else one. */
+static int64_t even_blocks(int64_t rows, int64_t tiles)
 {
-    const int64_t tiles = ceil_div(p->m, CPU_TILE_ROWS);
-    const int64_t tile_bytes = CPU_TILE_ROWS * max64(p->k, 1) * CPU_FLOAT_BYTES;
-    const int64_t most = run ? BLOCK_TILES : min64(BLOCK_TILES, max64(BLOCK_BYTES / tile_bytes, 1));
+    const int64_t all = ceil_div(rows, CPU_TILE_ROWS);
 
-    return ceil_div(tiles, ceil_div(tiles, most)) * CPU_TILE_ROWS;
+    return ceil_div(all, ceil_div(all, max64(tiles, 1))) * CPU_TILE_ROWS;
+}
+
+/* A tall block pays for bringing in `b`. If that stays in the cache anyway, a low one does better,
+ * since it completes each row of the result sooner. */
+static int64_t block_rows(const Product *p, int64_t run, bool in_place)
+{
+    const int64_t tile_bytes = CPU_TILE_ROWS * p->k * CPU_FLOAT_BYTES;
+
+    if (in_place && p->n * p->k * CPU_FLOAT_BYTES <= RESIDENT_BYTES)
+        return even_blocks(p->m, LOW_BLOCK_TILES);
+    return even_blocks(p->m, run ? BLOCK_TILES : min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes));
 }
 
 static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
@@ -82,13 +99,13 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     const bool panels = cpu_reads_panels(k);
     const int64_t run = a_run(k);
     const int64_t b_run = panels ? 0 : cpu_row_run(k, &p->b, DT_F32);
-    const int64_t rows = block_rows(p, run);
     const bool in_place = panels && weight_bits(k) == 32;
+    const int64_t rows = block_rows(p, run, in_place);
     const int64_t deepest =
         (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (panel * CPU_FLOAT_BYTES);
     const int64_t slice = round_up(ceil_div(p->k, ceil_div(p->k, deepest)), 16);
     const double b_elements = (double)p->batch * (double)round_up(p->n, panel) * (double)p->k;
-    const double b_cycles = panels ? weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE + 0.25 : 1;
+    const double b_cycles = panels ? panel_cycles(k) : 1;
     Solution *s = solution_add(a, list, &cpu_gemm_family);
 
     solution_set(a, s, "block_rows", rows);
@@ -103,6 +120,54 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     cpu_reserve(s, rows * panel, CPU_FLOAT_BYTES);
     cpu_divide(a, s, p->batch * ceil_div(p->m, CPU_TILE_ROWS) * ceil_div(p->n, panel),
                b_elements * (cpu_product_cycles(m, (double)p->m) + b_cycles));
+}
+
+/* With fewer channels, the transforms cost more than they save. */
+static bool suits_winograd(const Machine *m, const Kernel *k)
+{
+    const Product *p = &k->product;
+    const Im2col *conv = &p->im2col;
+
+    if (conv->spatial != 2 || conv->input == NO_ARG || !cpu_reads_panels(k) || p->layout.bits)
+        return false;
+    for (int i = 0; i < 2; i++)
+        if (conv->axes[i].taps != 3 || conv->axes[i].stride != 1 || conv->axes[i].dilation != 1)
+            return false;
+    return conv->channels >= 32 && conv->channels % m->vector_floats == 0 && p->n >= 32 &&
+           p->k == 9 * conv->channels && dtype_is_float(k->args.items[conv->input].dtype);
+}
+
+int64_t cpu_winograd_squares(const Im2col *conv)
+{
+    return conv->images * ceil_div(conv->output_size[0], 4) * ceil_div(conv->output_size[1], 4);
+}
+
+static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    enum { POINTS = 36, PLANE_GAP = 16, INPUT_BYTES = 768 << 10, MOST_TILES = 5 };
+    const Product *p = &k->product;
+
+    if (!suits_winograd(m, k))
+        return;
+
+    const int panel = cpu_panel(m);
+    const int64_t channels = p->im2col.channels;
+    const int64_t squares = cpu_winograd_squares(&p->im2col);
+    const int64_t tile_bytes = POINTS * CPU_TILE_ROWS * channels * CPU_FLOAT_BYTES;
+    const int64_t rows =
+        even_blocks(squares, min64(max64(INPUT_BYTES / tile_bytes, 3), MOST_TILES));
+    const int64_t slice = ceil_div(channels, ceil_div(channels, 128));
+    const double filters = (double)round_up(p->n, panel) * (double)channels;
+    const double terms = 1.3 * POINTS * (double)squares + 120.0 * (double)ceil_div(squares, rows);
+    Solution *s = solution_add(a, list, &cpu_winograd_family);
+
+    solution_set(a, s, "block_rows", rows);
+    solution_set(a, s, "slice", slice);
+    cpu_reserve(s, POINTS * (rows * channels + PLANE_GAP), CPU_FLOAT_BYTES);
+    cpu_reserve(s, 6 * (slice * panel + PLANE_GAP), CPU_FLOAT_BYTES);
+    cpu_reserve(s, POINTS * (rows * panel + PLANE_GAP), CPU_FLOAT_BYTES);
+    cpu_divide(a, s, ceil_div(squares, CPU_TILE_ROWS) * ceil_div(p->n, panel),
+               filters * (cpu_product_cycles(m, terms) + 9 * panel_cycles(k)));
 }
 
 /* The codes that cpu_gemv sums as integers; 0 if the groups do not start on words. */
@@ -167,5 +232,6 @@ static void propose_dot(Arena *a, const Machine *m, const Kernel *k, SolutionLis
 }
 
 const Family cpu_gemm_family = {"cpu_gemm", TARGET_CPU, KERNEL_PRODUCT, propose_gemm};
+const Family cpu_winograd_family = {"cpu_winograd", TARGET_CPU, KERNEL_PRODUCT, propose_winograd};
 const Family cpu_gemv_family = {"cpu_gemv", TARGET_CPU, KERNEL_PRODUCT, propose_gemv};
 const Family cpu_dot_family = {"cpu_dot", TARGET_CPU, KERNEL_PRODUCT, propose_dot};
