@@ -191,12 +191,10 @@ CPU_INLINE Corner winograd_corner(const Winograd *w, int64_t square)
                     square % across * SQUARE};
 }
 
-/* One point's product over a slice, for `count` squares. */
-CPU_INLINE void winograd_multiply(const Winograd *w, Tile *t, const float *inputs, int64_t count)
+/* One point's product over a slice, for `count` squares. `rows` is the tile's table. */
+CPU_INLINE void winograd_multiply(const Winograd *w, Tile *t, const void **rows,
+                                  const float *inputs, int64_t count)
 {
-    const void *rows[TILE_ROWS];
-
-    t->a = rows;
     for (int64_t first = 0; first < count; first += TILE_ROWS) {
         for (int r = 0; r < TILE_ROWS; r++)
             rows[r] = inputs + lesser(first + r, count - 1) * w->channels;
@@ -233,7 +231,8 @@ CPU_INLINE void winograd_panel(const Winograd *w, const Call *call, const Winogr
 {
     const int64_t step = format_step(w->weights.format);
     const char *filters = weights_panel(&w->weights, call, 0, panel).codes;
-    Tile t = {.runs = 1, .run = w->channels, .ahead = filters + w->weights.depth * step};
+    const void *rows[TILE_ROWS];
+    Tile t = {.a = rows, .runs = 1, .run = w->channels, .ahead = filters + w->weights.depth * step};
 
     /* The next panel's 9 taps arrive during this one's 36 points. */
     tile_pace(&t, parts(step, 4), parts(squares.count, TILE_ROWS));
@@ -246,7 +245,7 @@ CPU_INLINE void winograd_panel(const Winograd *w, const Call *call, const Winogr
                                      (Vector *)s->filters);
             t.b = s->filters + point % POINTS * (t.depth * PANEL + PLANE_GAP);
             t.sums = s->sums + point * s->sum_stride;
-            winograd_multiply(w, &t, inputs + point * s->input_stride, squares.count);
+            winograd_multiply(w, &t, rows, inputs + point * s->input_stride, squares.count);
         }
     }
     for (int64_t i = 0; i < squares.count; i++)

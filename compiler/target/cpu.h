@@ -22,6 +22,10 @@ const char *const *cpu_features(const Machine *m);
 /* Ended by NULL. */
 extern const Family *const cpu_families[];
 
+/* How many pixels beyond an output's window, along each axis, the inputs can lie whose rounding
+ * errors reach it. 0 for every solution, of any target, but a convolution by Winograd's method. */
+int cpu_error_reach(const Solution *s);
+
 /* See "What the passes ask" in target.h. */
 int cpu_lanes(const Machine *m);
 int cpu_panel(const Machine *m);

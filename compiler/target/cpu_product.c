@@ -142,6 +142,11 @@ int64_t cpu_winograd_squares(const Im2col *conv)
     return conv->images * ceil_div(conv->output_size[0], 4) * ceil_div(conv->output_size[1], 4);
 }
 
+int cpu_error_reach(const Solution *s)
+{
+    return s->family == &cpu_winograd_family ? 3 : 0;
+}
+
 static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
     enum { POINTS = 36, PLANE_GAP = 16, INPUT_BYTES = 768 << 10, MOST_TILES = 5 };
