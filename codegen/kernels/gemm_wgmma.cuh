@@ -6,7 +6,8 @@
 //   swapped    the weights are wgmma's 64-row operand, so that a tile can have few rows
 //   multicast  this many blocks with the same rows each load a share of `a` for all
 //   split      this many blocks divide k, and each finishes a share of the tile's rows
-//   interleave the two warpgroups take slabs in turn, rather than 64 rows each or one idling
+//
+// Each 64 rows of wgmma's take a warpgroup. Two run the epilogue, even if one did no products.
 #pragma once
 
 #include "body.cuh"
@@ -20,7 +21,7 @@ class LatencyTile
     static constexpr int cluster = K::multicast * K::split;
     static constexpr int tall = K::swapped ? K::tile_n : K::tile_m;
     static constexpr int wide = K::swapped ? K::tile_m : K::tile_n;
-    static constexpr int turns = K::interleave ? 2 : 1, groups = tall / 64 * turns;
+    static constexpr int groups = tall / 64;
     static constexpr int a_bytes = K::tile_m * SLAB_ROW_BYTES;
     static constexpr int stage_bytes = a_bytes + K::tile_n * SLAB_ROW_BYTES;
 
@@ -31,18 +32,16 @@ class LatencyTile
     // it. A block keeps one copy of its rows for each partial sum.
     static constexpr int own_rows = K::tile_m / K::split, units_across = K::tile_n / 16;
     static constexpr int unit_bytes = 512 + 32, own_units = own_rows / 8 * units_across;
-    static constexpr int partials = K::split * turns;
     static constexpr int chunks = own_rows * K::tile_n / 8,
                          items = (chunks + WORKERS - 1) / WORKERS;
 
     // Alone, a block can put the sums where the slabs were.
     static constexpr int ring_bytes = K::stages * stage_bytes;
     static constexpr int sums_at = K::split > 1 ? ring_bytes : 0;
-    static constexpr int sums_end = sums_at + partials * own_units * unit_bytes;
+    static constexpr int sums_end = sums_at + K::split * own_units * unit_bytes;
     static constexpr int barriers_at = sums_end > ring_bytes ? sums_end : ring_bytes;
 
     static_assert(groups <= 2 && own_rows % 8 == 0 && K::tile_m / K::multicast % 8 == 0);
-    static_assert(K::stages % turns == 0 || K::stages == slabs);
 
     const K &k;
     const uint32_t base = shared_address(shared_memory());
@@ -94,14 +93,14 @@ class LatencyTile
             mbarrier_arrive_remote(empty(stage), part * K::multicast + lane);
     }
 
-    INGOT_DEVICE void multiply(float (&sums)[wide / 2], int turn, int half) const
+    INGOT_DEVICE void multiply(float (&sums)[wide / 2], int group) const
     {
         constexpr int tall_at = K::swapped ? a_bytes : 0, wide_at = K::swapped ? 0 : a_bytes;
-#pragma unroll(slabs <= 16 * turns ? 16 : 2)
-        for (int i = turn; i < slabs; i += turns) {
+#pragma unroll(slabs <= 16 ? 16 : 2)
+        for (int i = 0; i < slabs; i++) {
             const int stage = i % K::stages;
             const uint64_t left =
-                wgmma_descriptor(slot(stage) + tall_at + half * 64 * SLAB_ROW_BYTES);
+                wgmma_descriptor(slot(stage) + tall_at + group * 64 * SLAB_ROW_BYTES);
             const uint64_t right = wgmma_descriptor(slot(stage) + wide_at);
 
             mbarrier_wait(full(stage), i / K::stages % 2);
@@ -112,8 +111,8 @@ class LatencyTile
             wgmma_commit();
             if constexpr (slabs > K::stages) {
                 wgmma_wait<1>();
-                if (i >= turns && i - turns + K::stages < slabs)
-                    release((i - turns) % K::stages);
+                if (i > 0 && i - 1 + K::stages < slabs)
+                    release((i - 1) % K::stages);
             }
         }
         wgmma_wait<0>();
@@ -121,11 +120,10 @@ class LatencyTile
     }
 
     // Hands one unit to the block that owns its rows.
-    INGOT_DEVICE void deposit(int turn, int unit_row, int unit_column, float4 values) const
+    INGOT_DEVICE void deposit(int unit_row, int unit_column, float4 values) const
     {
         const int unit = unit_row % (own_rows / 8) * units_across + unit_column;
-        const int at = sums_at + ((part * turns + turn) * own_units + unit) * unit_bytes +
-                       threadIdx.x % 32 * 16;
+        const int at = sums_at + (part * own_units + unit) * unit_bytes + threadIdx.x % 32 * 16;
         if constexpr (K::split > 1) {
             const int owner = unit_row / (own_rows / 8) * K::multicast + peer;
             cluster_store_async(cluster_address(base + at, owner), values,
@@ -135,18 +133,16 @@ class LatencyTile
         }
     }
 
-    INGOT_DEVICE void deposit_all(const float (&s)[wide / 2], int turn, int half) const
+    INGOT_DEVICE void deposit_all(const float (&s)[wide / 2], int group) const
     {
-        const int strip = 4 * half + threadIdx.x / 32 % 4; // of 16 along the tall side
+        const int strip = 4 * group + threadIdx.x / 32 % 4; // of 16 along the tall side
 #pragma unroll
         for (int j = 0; j < wide / 8; j++) {
             const int i = j / 2 * 8 + j % 2 * 2;
             if constexpr (K::swapped)
-                deposit(turn, j, strip,
-                        make_float4(s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]));
+                deposit(j, strip, make_float4(s[4 * j], s[4 * j + 1], s[4 * j + 2], s[4 * j + 3]));
             else
-                deposit(turn, 2 * strip + j % 2, j / 2,
-                        make_float4(s[i], s[i + 1], s[i + 4], s[i + 5]));
+                deposit(2 * strip + j % 2, j / 2, make_float4(s[i], s[i + 1], s[i + 4], s[i + 5]));
         }
     }
 
@@ -158,7 +154,7 @@ class LatencyTile
             reinterpret_cast<const float *>(shared_memory() + sums_at + unit * unit_bytes) +
             chunk % 2 * 2 + (K::swapped ? r / 2 * 4 + r % 2 : r * 16);
 #pragma unroll
-        for (int partial = 0; partial < partials; partial++, at += own_units * unit_bytes / 4) {
+        for (int partial = 0; partial < K::split; partial++, at += own_units * unit_bytes / 4) {
 #pragma unroll
             for (int c = 0; c < 8; c += 2) {
                 const float2 pair = K::swapped ? make_float2(at[16 * c], at[16 * c + 16])
@@ -192,7 +188,7 @@ class LatencyTile
         }
         if (K::split > 1 && threadIdx.x == 0) {
             mbarrier_init(summed(), 1);
-            mbarrier_arrive_expect(summed(), partials * own_units * 512);
+            mbarrier_arrive_expect(summed(), K::split * own_units * 512);
         }
         if (threadIdx.x == WORKERS) {
             tma_prefetch_map(k.map_b);
@@ -232,7 +228,6 @@ class LatencyTile
     INGOT_DEVICE void work() const
     {
         const int group = shuffle(int(threadIdx.x / 128), 0);
-        const int turn = turns > 1 ? group : 0, half = tall > 64 ? group : 0;
         Epilogue<K> epilogues[items];
         float sums[wide / 2] = {};
 
@@ -242,10 +237,10 @@ class LatencyTile
         each_item(
             [&](int i, int, int, Index r, Index c) { epilogues[i].load_inputs(k, batch, r, c); });
         if (group < groups) {
-            multiply(sums, turn, half);
+            multiply(sums, groups > 1 ? group : 0);
             if constexpr (K::split == 1)
                 barrier_sync(1, 128 * groups);
-            deposit_all(sums, turn, half);
+            deposit_all(sums, groups > 1 ? group : 0);
         }
         if constexpr (K::split > 1)
             mbarrier_wait(summed(), 0);

@@ -19,7 +19,6 @@ typedef struct {
     int m, n;
     bool swapped;
     int split, multicast;
-    bool interleave;
     int stages;
 } Choice;
 
@@ -50,7 +49,7 @@ static int stage_bytes(const Choice *c)
 static int shared_bytes(const Choice *c)
 {
     const int ring = c->stages * stage_bytes(c);
-    const int sums = c->m * c->n / 128 * UNIT_BYTES * (c->interleave ? 2 : 1);
+    const int sums = c->m * c->n / 128 * UNIT_BYTES;
 
     return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 8 * (2 * c->stages + 1);
 }
@@ -81,7 +80,7 @@ static double cost(const Machine *m, const Kernel *k, const Choice *c)
 
     return 1.6 + fmax(fmax(intake, from_l2), fmax(products, refills)) + 0.2 * (intake + products) +
            finishing + (c->split > 1 ? 0.3 + 0.02 * c->split : 0) + (c->multicast > 1 ? 0.1 : 0) +
-           (shares ? 0 : 0.4 * waves) + (c->interleave ? 0.02 : 0);
+           (shares ? 0 : 0.4 * waves) + (c->split * c->multicast > 2 && blocks > 112 ? 1.0 : 0);
 }
 
 static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, SolutionList *list)
@@ -94,7 +93,6 @@ static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, So
     solution_set(a, s, "swapped", c->swapped);
     solution_set(a, s, "split", c->split);
     solution_set(a, s, "multicast", c->multicast);
-    solution_set(a, s, "interleave", c->interleave);
     solution_set(a, s, "stages", c->stages);
     s->threads = THREADS;
     s->blocks_per_processor = c->m * c->n <= 64 * 64 * c->split && c->n <= 96 ? 2 : 1;
@@ -112,15 +110,13 @@ static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, Sol
 {
     const int64_t slabs = ceil_div(tma_slabs(&k->product), c.split);
     const int budgets[] = {(m->shared_bytes - RESERVED_BYTES) / 2, m->shared_bytes};
-    const int turns = c.interleave ? 2 : 1;
     int previous = 0;
 
     for (int i = 0; i < COUNT(budgets); i++) {
         c.stages = (int)min64(slabs, MAX_STAGES);
-        while (c.stages &&
-               (shared_bytes(&c) > budgets[i] || (c.stages < slabs && c.stages % turns)))
+        while (c.stages && shared_bytes(&c) > budgets[i])
             c.stages--;
-        if (c.stages > previous && (c.stages == slabs || c.stages >= 2 * turns + 1))
+        if (c.stages > previous && (c.stages == slabs || c.stages >= 3))
             add(a, m, k, &c, list);
         previous = c.stages;
     }
@@ -129,7 +125,6 @@ static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, Sol
 static bool suits(const Machine *m, const Product *p, const Choice *c)
 {
     const int64_t blocks = block_count(p, c), slabs = ceil_div(tma_slabs(p), c->split);
-    const bool one_group = (c->swapped ? c->n : c->m) == 64;
 
     if (c->split * c->multicast > MAX_CLUSTER || c->m / c->split % 8 || c->m / c->multicast % 8 ||
         c->m % c->split || c->m % c->multicast)
@@ -137,8 +132,7 @@ static bool suits(const Machine *m, const Product *p, const Choice *c)
     /* A convolution's windows cannot be multicast, and past its last tap they are not zeros. */
     if (p->im2col.spatial && (c->multicast > 1 || tma_slabs(p) % c->split))
         return false;
-    if ((c->split > 1 && slabs < 2) || ceil_div(p->n, c->n) < c->multicast ||
-        (c->interleave && (!one_group || slabs < 4)))
+    if ((c->split > 1 && slabs < 2) || ceil_div(p->n, c->n) < c->multicast)
         return false;
     if ((c->m > 16 && c->m >= 2 * p->m) || (c->n > (c->swapped ? 64 : 16) && c->n >= 2 * p->n))
         return false;
@@ -153,11 +147,8 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
 
         for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
             for (c.multicast = 1; c.multicast <= 4; c.multicast *= 2)
-                for (int interleave = 0; interleave < 2; interleave++) {
-                    c.interleave = interleave;
-                    if (suits(m, &k->product, &c))
-                        add_rings(a, m, k, c, list);
-                }
+                if (suits(m, &k->product, &c))
+                    add_rings(a, m, k, c, list);
     }
 }
 
