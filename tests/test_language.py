@@ -134,7 +134,8 @@ def test_config_and_defines(compiler):
     dim NAME = "a"
     dim FLAG = false
     print(A, B, C, NEEDED, RATE, NAME, FLAG)
-    print(config.nested.list[1].a, config["nested"].name, len(config.nested.list), "nothing" in config)
+    print(config.nested.list[1].a, config["nested"].name, len(config.nested.list),
+          "nothing" in config)
     """
     defines = ["NEEDED=9", "RATE=1e-3", "NAME=other", "FLAG=true", "C=4"]
     flags = [word for define in defines for word in ("-D", define)]
@@ -151,7 +152,7 @@ def test_config_and_defines(compiler):
         "entry main(x: f32[2]) -> y { one = 1; return x + one }  # no last newline",
         "entry main(\n  x: f32[2],\n)\n  -> (y)\n{\n  y = x\n    # more\n    + 1\n  return y\n}\n",
         "entry main(x: f32[2]) -> (y) {\n if false { return x }\n else { return x +\n 1 }\n}",
-        "entry main(x: f32[2]) -> (y) { state = 1; dim = x.sum(dim = 0) * 0; return x + state + dim }",
+        "entry main(x: f32[2]) -> (y) { state = 1; dim = x.sum(dim = 0); return x + state }",
     ],
 )
 def test_layout_of_a_file_is_free(compiler, source):
@@ -166,7 +167,8 @@ def test_state_starts_at_zero_and_lasts(target):
 
 def test_quoted_names_and_typed_outputs(compiler):
     source = """
-    entry main("a.b" as first: f32[2], "a/c": f64[2], n: i32) -> ("out/1", wide: f64[2], small: i8, sizes) {
+    entry main("a.b" as first: f32[2], "a/c": f64[2], n: i32)
+        -> ("out/1", wide: f64[2], small: i8, sizes) {
         y = first - a_c + param(weights."w/x".0.if, [2]) + param(weights.list[1]["k"], [])
         return y, y, n + 1, shape(y)
     }

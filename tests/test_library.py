@@ -1,10 +1,17 @@
 """The standard library against NumPy and PyTorch. Each table is compiled as one program."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch.nn import functional
+
+pytestmark = pytest.mark.parametrize(
+    "target", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 
 TYPES = {"float32": "f32", "float64": "f64", "int64": "i64", "int32": "i32", "bool": "bool"}
 
@@ -13,9 +20,9 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def compare(compiler, table, inputs, weights=None):
+def compare(target, table, inputs, weights=None):
     """A row of the table is `ours => theirs`, or one expression that PyTorch reads as it is."""
-    rows = [row.strip().split(" => ") for row in table.strip().splitlines()]
+    rows = [re.split(r"\s+=> ", row) for row in re.split(r"\n\s*(?![\s=])", table.strip())]
     ports = ", ".join(f"{name}: {TYPES[x.dtype.name]}{list(x.shape)}" for name, x in inputs.items())
     source = (
         f"entry main({ports}) -> ({', '.join(f'y{n}' for n in range(len(rows)))}) {{\n"
@@ -23,9 +30,10 @@ def compare(compiler, table, inputs, weights=None):
         + ",\n".join(row[0] for row in rows)
         + "\n}"
     )
-    outputs = compiler.run(source, inputs, weights=weights)
+    outputs = target.run(source, inputs, weights=weights)
     tensors = {**inputs, **{key.replace(".", "_"): x for key, x in (weights or {}).items()}}
     names = {**vars(torch), **vars(functional), "np": np, "F": functional, "torch": torch}
+    names["sdpa"] = functools.partial(functional.scaled_dot_product_attention, enable_gqa=True)
     names |= {name: torch.from_numpy(x) for name, x in tensors.items()}
     for n, row in enumerate(rows):
         expected, actual = np.asarray(eval(row[-1], names)), outputs[f"y{n}"]
@@ -33,7 +41,7 @@ def compare(compiler, table, inputs, weights=None):
         assert_allclose(actual, expected, rtol=2e-5, atol=2e-5, err_msg=row[0])
 
 
-def test_functions_of_each_element(compiler):
+def test_functions_of_each_element(target):
     names = """abs floor ceil round trunc sign exp expm1 exp2 sin cos tan tanh erf atan sinh cosh
         asinh square reciprocal relu relu6 leaky_relu elu sigmoid silu softplus mish hardsigmoid
         hardswish gelu"""
@@ -53,10 +61,10 @@ def test_functions_of_each_element(compiler):
     x = np.concatenate([3 * normal(0, 12), np.float32([0.5, 1.5, -2.5, 7])])
     u = np.linspace(0.05, 0.95, 16, dtype=np.float32)
     a, b = np.int64([11, -11, 11, -11, 8]), np.int64([4, 4, -4, -4, -2])
-    compare(compiler, table, {"x": x, "u": u, "a": a, "b": b})
+    compare(target, table, {"x": x, "u": u, "a": a, "b": b})
 
 
-def test_shapes_and_indices(compiler):
+def test_shapes_and_indices(target):
     table = """
         x.reshape(4, -1).T
         transpose(x, 0, -1)
@@ -84,14 +92,15 @@ def test_shapes_and_indices(compiler):
         one_hot(i, 3, i64) => one_hot(i, 3)
         take(x, i, 1) => x[:, i]
         gather(x[0], 1, i)
-        take_along_axis(x, i[:1, none], -1) => np.take_along_axis(x.numpy(), i[:1, None].numpy(), -1)
+        take_along_axis(x, i[:1, none], -1)
+            => np.take_along_axis(x.numpy(), i[:1, None].numpy(), -1)
         scatter(x[0], 1, i, x[1, :2, :2])
         scatter_add(x[0], 0, i, x[1, :2, :2])
         bitcast(x, i32) => x.view(int32)"""
-    compare(compiler, table, {"x": normal(0, 2, 3, 4), "i": np.int64([[2, 0], [2, 1]])})
+    compare(target, table, {"x": normal(0, 2, 3, 4), "i": np.int64([[2, 0], [2, 1]])})
 
 
-def test_reductions_and_products(compiler):
+def test_reductions_and_products(target):
     table = """
         sum(x) + mean(x) + max(x) + min(x) + norm(x)
         sum(x, [0, 2]) + prod(x, 0)[:, 0] + mean(x, [0, -1])
@@ -100,7 +109,8 @@ def test_reductions_and_products(compiler):
         max(x, 0.0) + min(x, -x) => relu(x) + minimum(x, -x)
         var(x, 1) + std(x, 1, correction = 1) => var(x, 1, correction=0) + std(x, 1)
         stack([any(x > 1, 1), all(x > -1, 1)])
-        softmax(x * 100, 1) + log_softmax(x, -1) + normalize(x, axis = 1) => softmax(x * 100, 1) + log_softmax(x, -1) + normalize(x)
+        softmax(x * 100, 1) + log_softmax(x, -1) + normalize(x, axis = 1)
+            => softmax(x * 100, 1) + log_softmax(x, -1) + normalize(x)
         logsumexp(x * 100, 1)
         stack([argmax(ties, 1), argmin(ties, 1), argmax(log(ties - 1), 1)])
         argmax(x)
@@ -118,10 +128,10 @@ def test_reductions_and_products(compiler):
         einsum("bik,kj,bil->jl", x, m, x)
         outer(m[0], m[1])"""
     ties = np.float32([[1, 3, 3, 0, 0], [2, 2, 2, 2, 2]])
-    compare(compiler, table, {"x": normal(0, 2, 3, 4), "m": normal(1, 4, 5), "ties": ties})
+    compare(target, table, {"x": normal(0, 2, 3, 4), "m": normal(1, 4, 5), "ties": ties})
 
 
-def test_layers_read_their_weights(compiler):
+def test_layers_read_their_weights(target):
     table = """
         linear(weights.a, x, 5) => linear(x, a_weight, a_bias)
         linear(weights.b, x) => linear(x, b_weight)
@@ -133,47 +143,54 @@ def test_layers_read_their_weights(compiler):
         group_norm(weights.n, x, 2) => group_norm(x, 2, n_weight, n_bias)
         conv1d(weights.c, x, 6, 3, padding = 1) => conv1d(x, c_weight, c_bias, padding=1)
         conv1d(weights.c, x) => conv1d(x, c_weight, c_bias)
-        x @ dequantize(param(weights.codes), [[2, 3]] * 4, bits = 4) => x @ ((codes - 8.0) * tensor([2, 2, 3, 3]))"""
+        x @ dequantize(param(weights.codes), [[2, 3]] * 4, bits = 4)
+            => x @ ((codes - 8.0) * tensor([2, 2, 3, 3]))"""
     shapes = {"a.weight": (5, 4), "a.bias": (5,), "b.weight": (5, 4)}
     shapes |= {"c.weight": (6, 4, 3), "c.bias": (6,)}
     shapes |= dict.fromkeys(["n.weight", "n.bias", "n.running_mean", "old.gamma", "old.beta"], (4,))
     weights = {name: normal(n, *shape) for n, (name, shape) in enumerate(shapes.items())}
     weights["n.running_var"] = np.float32([0.5, 1, 2, 3])
     weights["codes"] = np.arange(16, dtype=np.uint8).reshape(4, 4)
-    compare(compiler, table, {"x": normal(20, 2, 4, 4), "ids": np.int64([4, 0])}, weights)
+    compare(target, table, {"x": normal(20, 2, 4, 4), "ids": np.int64([4, 0])}, weights)
 
 
-def test_attention(compiler):
-    sdpa = "scaled_dot_product_attention"
-    table = f"""
-        {sdpa}(q, k, v) => {sdpa}(q, k, v, enable_gqa=True)
-        {sdpa}(q, k, v, is_causal = true, scale = 0.3) => {sdpa}(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
-        {sdpa}(q, k, v, bias) => {sdpa}(q, k, v, bias, enable_gqa=True)
-        {sdpa}(q[0], k[0], v[0], bias > 0) => {sdpa}(q[0], k[0], v[0], bias > 0, enable_gqa=True)
-        attention(*[swapaxes(x, 1, 2) for x in [q, k, v]], key_mask = seen, causal = true) => {sdpa}(q, k, v, seen[:, None, None] & ones(3, 5).tril(2).bool(), enable_gqa=True).transpose(1, 2)
-        rope(q, interleaved = true) => view_as_real(view_as_complex(q.reshape(2, 4, 3, 4, 2)) * exp(1j * arange(4)[:, None, None] * 10000 ** (-arange(4) / 4))).flatten(-2)"""
+def test_attention(target):
+    table = """
+        scaled_dot_product_attention(q, k, v) => sdpa(q, k, v)
+        scaled_dot_product_attention(q, k, v, is_causal = true, scale = 0.3)
+            => sdpa(q, k, v, is_causal=True, scale=0.3)
+        scaled_dot_product_attention(q, k, v, bias) => sdpa(q, k, v, bias)
+        scaled_dot_product_attention(q[0], k[0], v[0], bias > 0) => sdpa(q[0], k[0], v[0], bias > 0)
+        attention(*[swapaxes(x, 1, 2) for x in [q, k, v]], seen, causal = true)
+            => sdpa(q, k, v, seen[:, None, None] & (ones(3, 5).tril(2) > 0)).transpose(1, 2)
+        rope(q, interleaved = true)
+            => view_as_real(view_as_complex(q.reshape(2, 4, 3, 4, 2)) * exp(1j * turns)).flatten(-2)"""
     inputs = {"q": normal(0, 2, 4, 3, 8), "k": normal(1, 2, 2, 5, 8), "v": normal(2, 2, 2, 5, 6)}
     inputs |= {"bias": normal(3, 3, 5), "seen": np.array([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]], bool)}
-    compare(compiler, table, inputs)
+    inputs["turns"] = np.float32(np.arange(4)[:, None, None] * 10000 ** (-np.arange(4) / 4))
+    compare(target, table, inputs)
 
 
-def test_convolution(compiler):
+def test_convolution(target):
     table = """
         conv(x, w, b, 2, 1) => conv2d(x, w, b, 2, 1)
-        conv(x, w[:, :2], none, [1, 2], [2, 0], [2, 1], 2) => conv2d(x, w[:, :2], None, (1, 2), (2, 0), (2, 1), 2)
+        conv(x, w[:, :2], none, [1, 2], [2, 0], [2, 1], 2)
+            => conv2d(x, w[:, :2], None, (1, 2), (2, 0), (2, 1), 2)
         conv(x, w, padding = "same") => conv2d(F.pad(x, (0, 1, 1, 1)), w)
         conv(x, w, b, stride = [3, 2]) => conv2d(x, w, b, (3, 2))
         conv(x[:, none], w[:, none], b) => conv3d(x[:, None], w[:, None], b)
         conv_transpose(x, w, b) => conv_transpose2d(x, w, b)
         conv_transpose(x, w, b, 2, 1, 1) => conv_transpose2d(x, w, b, 2, 1, 1)
-        conv_transpose(x, w[:, :3], none, [3, 4], [2, 0], [1, 3], [2, 1], 2) => conv_transpose2d(x, w[:, :3], None, (3, 4), (2, 0), (1, 3), 2, (2, 1))
-        conv_transpose(x[:, :, 0], w[..., 0], b, 2) => conv_transpose1d(x[:, :, 0], w[..., 0], b, 2)"""
+        conv_transpose(x, w[:, :3], none, [3, 4], [2, 0], [1, 3], [2, 1], 2)
+            => conv_transpose2d(x, w[:, :3], None, (3, 4), (2, 0), (1, 3), 2, (2, 1))
+        conv_transpose(x[:, :, 0], w[..., 0], b, 2)
+            => conv_transpose1d(x[:, :, 0], w[..., 0], b, 2)"""
     compare(
-        compiler, table, {"x": normal(0, 2, 4, 7, 6), "w": normal(1, 4, 4, 3, 2), "b": normal(2, 4)}
+        target, table, {"x": normal(0, 2, 4, 7, 6), "w": normal(1, 4, 4, 3, 2), "b": normal(2, 4)}
     )
 
 
-def test_pooling_and_resizing(compiler):
+def test_pooling_and_resizing(target):
     table = """
         max_pool2d(x, 2)
         max_pool2d(x, 3, 2, 1)
@@ -192,7 +209,7 @@ def test_pooling_and_resizing(compiler):
         interpolate(x, scale_factor = 1.5, mode = "bilinear", align_corners = True)
         interpolate(x, [9, 5], mode = "bicubic")
         pixel_shuffle(x, 2)"""
-    compare(compiler, table, {"x": normal(0, 2, 4, 7, 6)})
+    compare(target, table, {"x": normal(0, 2, 4, 7, 6)})
 
 
 def test_random_bits_are_splitmix64(target):
@@ -212,11 +229,11 @@ def test_random_bits_are_splitmix64(target):
         ("top_k = 3, top_p = tensor(0.75)", np.array([0, 4, 0, 3]) / 7),
     ],
 )
-def test_samples_follow_their_distribution(compiler, options, shares):
+def test_samples_follow_their_distribution(target, options, shares):
     source = f"""entry main(p: f32[4], seeds: i64[20000]) -> (ids) {{
         return sample(broadcast_to(log(p), [20000, 4]), seeds, {options})
     }}"""
     inputs = {"p": np.float32([0.1, 0.4, 0.2, 0.3]), "seeds": np.arange(20000)}
-    seen = np.bincount(compiler.run(source, inputs)["ids"], minlength=4) / 20000
+    seen = np.bincount(target.run(source, inputs)["ids"], minlength=4) / 20000
     assert_allclose(seen, shares, atol=0.012)  # 3.4 standard deviations
     assert ((seen == 0) == (np.array(shares) == 0)).all()

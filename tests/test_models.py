@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from harness import MODELS, relative_error
+from harness import MODELS, Compiler, relative_error
 
 SENTENCES = ["The cat sat on the mat.", "A compiler decides every byte offset ahead of time.", "Hi"]
 SIZES = {"hidden_size": 24, "num_attention_heads": 4, "intermediate_size": 20}
@@ -20,6 +20,9 @@ DECODER = {**SIZES, "vocab_size": 50, "num_key_value_heads": 2, "pad_token_id": 
 DECODER |= {"bos_token_id": None, "eos_token_id": None}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+ON_HARDWARE = pytest.mark.parametrize(
+    "target", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +79,7 @@ def greedy(model, prompt, count):
     return ids[len(prompt) :]
 
 
+@ON_HARDWARE
 def test_bert_of_awkward_sizes_with_old_names(target):
     sizes = {**SIZES, "hidden_size": 100, "num_attention_heads": 5, "vocab_size": 50}
     model, folder = tiny(target, "BertModel", **sizes, hidden_act="relu", layer_norm_eps=0.01)
@@ -116,9 +120,10 @@ def tiny_decoder(compiler, family):
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_decoders_prefill_in_chunks_and_then_decode(compiler, family):
-    source, model, folder = tiny_decoder(compiler, family)
-    call = Decoder(compiler.build(source, *defines(B=2, T=5, CONTEXT=9), weights=folder))
+@ON_HARDWARE
+def test_decoders_prefill_in_chunks_and_then_decode(target, family):
+    source, model, folder = tiny_decoder(target, family)
+    call = Decoder(target.build(source, *defines(B=2, T=5, CONTEXT=9), weights=folder))
     a, b = [3, 1, 4, 15, 9, 26, 5, 35], [27, 18, 2, 8]
     steps = [
         (call("prefill", input_ids=[a[:5], [*b[:2], -1, 99, 0]], length=[5, 2]), 5, 2),
@@ -129,9 +134,10 @@ def test_decoders_prefill_in_chunks_and_then_decode(compiler, family):
         assert relative_error(outputs["logits"], last_logits(model, a[:m], b[:n])) < 1e-5
 
 
-def test_generation_restarts_and_a_full_cache(compiler):
-    source, model, folder = tiny_decoder(compiler, "llama")
-    call = Decoder(compiler.build(source, *defines(B=2, T=3, CONTEXT=8), weights=folder))
+@ON_HARDWARE
+def test_generation_restarts_and_a_full_cache(target):
+    source, model, folder = tiny_decoder(target, "llama")
+    call = Decoder(target.build(source, *defines(B=2, T=3, CONTEXT=8), weights=folder))
     call("prefill", input_ids=[[3, 1, 4], [7, 0, 0]], length=[3, 1])
     call("begin", input_ids=[15, 9], seed=[0, 0])
     call("generate", "--repeat", 5)
@@ -176,12 +182,13 @@ CLASSIFIERS = {
 
 
 @pytest.mark.parametrize("variant", CLASSIFIERS)
-def test_image_classifiers(compiler, variant):
+@ON_HARDWARE
+def test_image_classifiers(target, variant):
     source, family, settings, options = CLASSIFIERS[variant]
-    model, folder = tiny(compiler, f"{family}ForImageClassification", **settings)
+    model, folder = tiny(target, f"{family}ForImageClassification", **settings)
     pixels = torch.randn(2, 3, 30, 30)
     inputs = {"pixel_values": pixels.numpy()}
-    outputs = compiler.run(MODELS / f"{source}.ingot", inputs, *defines(B=2, S=30), weights=folder)
+    outputs = target.run(MODELS / f"{source}.ingot", inputs, *defines(B=2, S=30), weights=folder)
     assert relative_error(outputs["logits"], model(pixels, **options).logits.numpy()) < 1e-5
 
 
@@ -189,8 +196,9 @@ def test_image_classifiers(compiler, variant):
     ("source", "parameters"),
     [("bert", 108.9e6), ("vit", 86.6e6), ("resnet", 25.6e6), ("gpt2", 124.4e6), ("llama", 1236e6)],
 )
-def test_without_a_checkpoint_models_have_their_published_size(compiler, source, parameters):
-    plan = compiler.plan(MODELS / f"{source}.ingot", "--dtype", "f32")
+def test_without_a_checkpoint_models_have_their_published_size(tmp_path, source, parameters):
+    planner = Compiler(tmp_path, "cuda", ("--target", "cuda", "--arch", "sm_90a"))
+    plan = planner.plan(MODELS / f"{source}.ingot", "--dtype", "f32")
     assert plan["memory"]["weights"] == pytest.approx(4 * parameters, rel=0.01)
 
 

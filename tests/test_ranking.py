@@ -57,8 +57,8 @@ def test_segment_operations(target, bound):
 def test_embedding_bags(compiler):
     source = """
     entry main(table: f32[3, 2], ids: i64[6], w: f32[6], n: i32[3]) -> (sums, means, tops) {
-        return embedding_bag(table, ids, n, 3, weights = w), embedding_bag(table, ids, n, 3, "mean"),
-               embedding_bag(table, ids, n, 3, "max")
+        return embedding_bag(table, ids, n, 3, weights = w),
+               embedding_bag(table, ids, n, 3, "mean"), embedding_bag(table, ids, n, 3, "max")
     }"""
     inputs = {"table": f32([[1, -2], [3, -4], [5, -6]]), "ids": np.int64([2, 0, 1, 1, 2, 99])}
     inputs |= {"w": f32([1, 2, 3, 4, 5, np.nan]), "n": np.int32([2, 0, 3])}
@@ -130,7 +130,8 @@ def test_gauc_of_worked_examples_and_bad_lengths(compiler):
 
 def test_metrics_of_a_batch(target):
     source = """
-    entry main(p: f32[300], y: f32[300], w: f32[300], keys: i64[300]) -> (area, loss, ne, few, many) {
+    entry main(p: f32[300], y: f32[300], w: f32[300], keys: i64[300])
+        -> (area, loss, ne, few, many) {
         totals = entropy_terms(p, y, w)
         return auc(p, y, w), log_loss(totals), normalized_entropy(totals),
                normalized_entropy(keyed_entropy_terms(p, y, w, keys, 4)),
@@ -175,7 +176,8 @@ def test_dlrm_scores_and_measures(compiler):
         for t in range(3)
     ]
     features = np.stack([x, *bags], 1)
-    pairs = (features @ features.transpose(0, 2, 1))[:, *np.tril_indices(4, -1)]
+    row, column = np.tril_indices(4, -1)
+    pairs = (features[:, row] * features[:, column]).sum(-1)
     p = 1 / (1 + np.exp(-mlp("top", np.concatenate([x, pairs], 1))[:, 0]))
 
     sessions = np.int32([7, 0, 11])
