@@ -164,7 +164,7 @@ def test_attention(target):
         attention(*[swapaxes(x, 1, 2) for x in [q, k, v]], seen, causal = true)
             => sdpa(q, k, v, seen[:, None, None] & (ones(3, 5).tril(2) > 0)).transpose(1, 2)
         rope(q, interleaved = true)
-            => view_as_real(view_as_complex(q.reshape(2, 4, 3, 4, 2)) * exp(1j * turns)).flatten(-2)"""
+            => view_as_real((q[..., ::2] + 1j * q[..., 1::2]) * exp(1j * turns)).flatten(-2)"""
     inputs = {"q": normal(0, 2, 4, 3, 8), "k": normal(1, 2, 2, 5, 8), "v": normal(2, 2, 2, 5, 6)}
     inputs |= {"bias": normal(3, 3, 5), "seen": np.array([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]], bool)}
     inputs["turns"] = np.float32(np.arange(4)[:, None, None] * 10000 ** (-np.arange(4) / 4))

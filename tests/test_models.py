@@ -152,6 +152,28 @@ def test_generation_restarts_and_a_full_cache(target):
     assert relative_error(call("decode", **step)["logits"], expected) < 1e-5
 
 
+@pytest.mark.slow
+def test_a_large_decoder_in_bf16_is_as_accurate_as_pytorch(gpu):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder := gpu.fresh("checkpoint"))
+    ids = torch.randint(128256, (1, 513))
+    rounded = model(ids.cuda()).logits[0, -2:].float().cpu().numpy()
+    exact = model.float()(ids.cuda()).logits[0, -2:].cpu().numpy()
+
+    call = Decoder(gpu.build(MODELS / "llama.ingot", weights=folder))
+    steps = [call("prefill", input_ids=ids[:, :-1], length=[512])]
+    steps.append(call("decode", input_ids=ids[:, -1]))
+    for outputs, theirs, truth in zip(steps, rounded, exact, strict=True):
+        errors = relative_error(outputs["logits"][0], truth), relative_error(theirs, truth)
+        print("ours and PyTorch's error", errors)
+        assert errors[0] <= 2 * errors[1]
+
+
 def test_rope_settings_in_their_older_form(compiler):
     source, model, folder = tiny_decoder(compiler, "llama")
     config = json.loads((folder / "config.json").read_text())
