@@ -97,6 +97,34 @@ static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run
     cpu_loop_end(p, mark);
 }
 
+/* A run is whole if both of its ends are valid. */
+void cpu_emit_cut_fetch(Emitter *e, const char *role, const Operand *x, int64_t run)
+{
+    const int64_t runs = x->chunks * x->lanes / run, chunks = run / x->lanes;
+    Writer *w = e->writer;
+    Printer p = open_fetch(e, role, x->lanes, "rows.first");
+    const int outer = cpu_loop(&p, "run", "0", cpu_number(e, runs));
+
+    emit_line(w, "const int64_t first = run * %" PRId64 ", end = first + %" PRId64 ";", chunks,
+              chunks);
+    emit_line(w, "const int64_t place = i * %" PRId64 " + run;", runs);
+    emit_line(w, "float *const values = (float *)buffer + place * %" PRId64 ";", run);
+    emit_line(w, "bool whole = true;");
+    emit_open(w, "for (int64_t chunk = end - 1; chunk >= first; chunk -= %" PRId64 ")", chunks - 1);
+
+    const int ends = print_mark(&p);
+
+    emit_line(w, "whole &= %s;", print_uniform(&p, x->valid));
+    emit_line(w, "table[place] = &p%d[%s];", x->arg, print_uniform(&p, x->index));
+    cpu_loop_end(&p, ends);
+    emit_line(w, "if (whole)");
+    emit_line(w, "    continue;");
+    emit_chunks(e, &p, x->value, "values", "first", "end");
+    emit_line(w, "table[place] = values;");
+    cpu_loop_end(&p, outer);
+    close_fetch(e, role);
+}
+
 void cpu_emit_fetch(Emitter *e, const char *role, const Operand *x, int64_t run)
 {
     Printer p = open_fetch(e, role, x->lanes, "rows.first");

@@ -51,6 +51,7 @@ void cpu_emit_stages(Emitter *e, Printer *p, const Body *body);
 /* Defines KERNEL_role as a Fetch (see cpu_kernel.h) of the operand, or of the product's prologue.
  */
 void cpu_emit_fetch(Emitter *e, const char *role, const Operand *x, int64_t run);
+void cpu_emit_cut_fetch(Emitter *e, const char *role, const Operand *x, int64_t run);
 void cpu_emit_prologue(Emitter *e, const char *role);
 
 /* Defines `int64_t KERNEL_role(call, batch)`. */

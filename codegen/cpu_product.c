@@ -1,6 +1,45 @@
 /* A product's generated parts on the CPU: its operands, its epilogue and its description. */
 #include "codegen/cpu_emitter.h"
 
+enum { PREFETCHED_CHUNKS = 1024 }; /* a smaller result is likely to be in the cache */
+
+/* Asks for the element that the same row will use in the next panel. */
+static void emit_prefetch(Emitter *e, Printer *p, const Body *body, int arg, const Expr *index)
+{
+    const int64_t elements =
+        e->kernel->product.layout.panel / e->kernel->product.chunk_width * body->lanes;
+    const int mark = print_mark(p);
+
+    if (index->loads || !(index->vars & VAR_BIT(VAR_ROW)) || !index_is_adjacent(index, body->lanes))
+        return;
+    emit_open(e->writer, "for (int64_t lane = 0, at[1]; lane < 1; lane++)");
+    p->lanes = 1;
+    print_into(p, "at", index);
+    p->lanes = body->lanes;
+    emit_line(e->writer, "prefetch_far(p%d + at[0], %" PRId64 ");", arg,
+              elements * dtype_bytes(e->kernel->args.items[arg].dtype));
+    cpu_loop_end(p, mark);
+}
+
+/* Tiles go down the result's columns, which no hardware prefetcher follows. */
+static void emit_prefetches(Emitter *e, Printer *p, const Body *body)
+{
+    ExprList used = {0};
+    Table seen = {0};
+
+    for (int i = 0; i < body->stores.count; i++) {
+        const Store *store = &body->stores.items[i];
+
+        if (store->arg != NO_ARG && !store->per_row) {
+            emit_prefetch(e, p, body, store->arg, store->index);
+            expr_collect(e->arena, store->value, &seen, &used);
+        }
+    }
+    for (int i = 0; i < used.count; i++)
+        if (used.items[i]->kind == EX_LOAD && used.items[i]->vars < VAR_BIT(VAR_LOOP))
+            emit_prefetch(e, p, body, used.items[i]->arg, used.items[i]->operands[0]);
+}
+
 static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
 {
     const int width = e->kernel->product.chunk_width;
@@ -19,6 +58,9 @@ static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
     emit_line(w, "const %s *const acc = (const %s *)sums + i * PANEL + c;", type, type);
     emit_line(w, "if (chunk < 0 || chunk >= %" PRId64 ")", body->chunks);
     emit_line(w, "    continue;");
+    if (body->lanes >= 8 && body->rows * body->chunks >= PREFETCHED_CHUNKS &&
+        e->solution->family != &cpu_dot_family)
+        emit_prefetches(e, p, body);
     print_stores(p, body, false);
     for (int i = 0; i < body->stores.count; i++) {
         if (body->stores.items[i].per_row) {
@@ -189,6 +231,8 @@ void cpu_emit_product(Emitter *e)
     }
     if (product->prologue.stores.count)
         cpu_emit_prologue(e, "a");
+    else if (family == &cpu_gemm_family && solution_get(e->solution, "a_cut"))
+        cpu_emit_cut_fetch(e, "a", &product->a, solution_get(e->solution, "a_run"));
     else
         cpu_emit_fetch(e, "a", &product->a,
                        family == &cpu_gemv_family ? 0 : solution_get(e->solution, "a_run"));

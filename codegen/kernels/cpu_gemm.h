@@ -13,6 +13,7 @@ typedef struct {
     int64_t block_rows; /* a multiple of TILE_ROWS */
     int64_t slice;      /* of the depth */
     int64_t a_run, b_run;
+    bool a_cut; /* padding cuts some runs, which are computed */
     Fetch *a;
     Fetch *b; /* NULL for weights */
     Weights weights;
@@ -34,7 +35,8 @@ CPU_INLINE GemmSpace gemm_space(const Gemm *g, Scratch scratch)
 
     s.runs = g->depth / s.run;
     s.a_table = take(&scratch, g->block_rows * s.runs, sizeof(void *));
-    s.a_rows = take(&scratch, g->a_run ? 0 : lesser(g->block_rows, g->m) * g->depth, sizeof(float));
+    s.a_rows = take(&scratch, g->a_run && !g->a_cut ? 0 : lesser(g->block_rows, g->m) * g->depth,
+                    sizeof(float));
     s.b_table = take(&scratch, PANEL, sizeof(void *));
     s.b_rows =
         take(&scratch, g->b && !g->b_run ? lesser(PANEL, g->n) * g->depth : 0, sizeof(float));

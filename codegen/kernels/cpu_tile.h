@@ -132,7 +132,7 @@ CPU_INLINE void tile_advance(Tile *t)
     const int64_t covered = t->ahead_step * TILE_PREFETCHES * (t->depth / TILE_UNROLL);
 
     t->sums += TILE_ROWS * PANEL;
-    t->ahead = (const void *)((uintptr_t)t->ahead + (uintptr_t)covered);
+    t->ahead = beyond(t->ahead, covered);
 }
 
 /* A thread's way through a product whose units are tiles. They run down a block of rows, then

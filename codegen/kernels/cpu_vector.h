@@ -97,15 +97,20 @@ CPU_INLINE float vector_sum(Vector x)
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-/* Neither faults, wherever the address falls. */
+/* An address to prefetch, which may lie outside every array. */
+CPU_INLINE const void *beyond(const void *base, int64_t bytes)
+{
+    return (const void *)((uintptr_t)base + (uintptr_t)bytes);
+}
+
 CPU_INLINE void prefetch_near(const void *base, int64_t bytes)
 {
-    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 3);
+    __builtin_prefetch(beyond(base, bytes), 0, 3);
 }
 
 CPU_INLINE void prefetch_far(const void *base, int64_t bytes)
 {
-    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
+    __builtin_prefetch(beyond(base, bytes), 0, 2);
 }
 
 CPU_INLINE void transpose_quads(float *to, int64_t stride, Quad a, Quad b, Quad c, Quad d)

@@ -232,11 +232,13 @@ CPU_INLINE void winograd_panel(const Winograd *w, const Call *call, const Winogr
     const int64_t step = format_step(w->weights.format);
     const char *filters = weights_panel(&w->weights, call, 0, panel).codes;
     const void *rows[TILE_ROWS];
-    Tile t = {.a = rows, .runs = 1, .run = w->channels, .ahead = filters + w->weights.depth * step};
+    Tile t = {.a = rows, .runs = 1, .run = w->channels};
 
-    /* The next panel's 9 taps arrive during this one's 36 points. */
+    /* The next slice's 9 taps arrive during this one's 36 points. */
     tile_pace(&t, parts(step, 4), parts(squares.count, TILE_ROWS));
     for (t.skip = 0; t.skip < w->channels; t.skip += w->slice) {
+        const int64_t next = t.skip + w->slice < w->channels ? t.skip + w->slice : w->weights.depth;
+
         t.depth = lesser(w->slice, w->channels - t.skip);
         t.resumes = t.skip > 0;
         for (int point = 0; point < POINTS * POINTS; point++) {
@@ -244,6 +246,8 @@ CPU_INLINE void winograd_panel(const Winograd *w, const Call *call, const Winogr
                 w->transform_filters(w, filters + t.skip * step, point / POINTS, t.depth,
                                      (Vector *)s->filters);
             t.b = s->filters + point % POINTS * (t.depth * PANEL + PLANE_GAP);
+            t.ahead =
+                beyond(filters, (next + point / 4 * w->channels + point % 4 * t.depth / 4) * step);
             t.sums = s->sums + point * s->sum_stride;
             winograd_multiply(w, &t, rows, inputs + point * s->input_stride, squares.count);
         }

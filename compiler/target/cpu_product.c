@@ -43,30 +43,38 @@ static double panel_cycles(const Kernel *k)
     return weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE + 0.25;
 }
 
-/* The elements of `a` that lie together: a row, or a convolution's channels at one tap. */
-static int64_t a_run(const Kernel *k)
+/* Whether a convolution's `a` is a view of a dense input in f32. */
+static bool reads_pixels(const Kernel *k)
 {
     const Product *p = &k->product;
-
-    if (p->prologue.stores.count)
-        return 0;
-
-    const int64_t row = cpu_row_run(k, &p->a, expr_type(p->dtype));
-    const int64_t channels = p->im2col.channels;
-
-    if (row || expr_type(p->dtype) != DT_F32)
-        return row;
-    if (!p->im2col.spatial || p->im2col.input == NO_ARG || p->a.arg != p->im2col.input ||
-        k->args.items[p->a.arg].dtype != DT_F32)
-        return 0;
-
-    int64_t taps = 1;
+    int64_t depth = p->im2col.channels;
 
     for (int i = 0; i < p->im2col.spatial; i++)
-        taps *= p->im2col.axes[i].taps;
-    return channels >= SHORTEST_RUN && channels % p->a.lanes == 0 && taps * channels == p->k
-               ? channels
-               : 0;
+        depth *= p->im2col.axes[i].taps;
+    return p->im2col.spatial && p->im2col.input != NO_ARG && depth == p->k &&
+           k->args.items[p->im2col.input].dtype == DT_F32;
+}
+
+/* The elements of `a` that lie together: a row, or a convolution's channels at one tap. If those
+ * are few, it is all the taps of the last axis, although padding cuts some such runs. */
+static int64_t a_run(const Kernel *k, bool *cut)
+{
+    const Product *p = &k->product;
+    const int64_t row = p->prologue.stores.count ? 0 : cpu_row_run(k, &p->a, DT_F32);
+
+    *cut = false;
+    if (row || !reads_pixels(k))
+        return row;
+    if (p->im2col.channels >= SHORTEST_RUN)
+        return p->im2col.channels;
+
+    const WindowAxis *last = &p->im2col.axes[p->im2col.spatial - 1];
+    const int64_t run = last->taps * p->im2col.channels;
+
+    if (last->dilation != 1 || run < SHORTEST_RUN)
+        return 0;
+    *cut = p->a.valid != NULL;
+    return run;
 }
 
 /* The rows in each of as few equal blocks as hold at most `tiles` tiles, or else one. */
@@ -79,13 +87,13 @@ static int64_t even_blocks(int64_t rows, int64_t tiles)
 
 /* A tall block pays for bringing in `b`. If that stays in the cache anyway, a low one does better,
  * since it completes each row of the result sooner. */
-static int64_t block_rows(const Product *p, int64_t run, bool in_place)
+static int64_t block_rows(const Product *p, bool computed, bool in_place)
 {
     const int64_t tile_bytes = CPU_TILE_ROWS * p->k * CPU_FLOAT_BYTES;
 
     if (in_place && p->n * p->k * CPU_FLOAT_BYTES <= RESIDENT_BYTES)
         return even_blocks(p->m, LOW_BLOCK_TILES);
-    return even_blocks(p->m, run ? BLOCK_TILES : min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes));
+    return even_blocks(p->m, computed ? min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes) : BLOCK_TILES);
 }
 
 static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
@@ -97,10 +105,12 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
 
     const int panel = cpu_panel(m);
     const bool panels = cpu_reads_panels(k);
-    const int64_t run = a_run(k);
+    bool cut;
+    const int64_t run = a_run(k, &cut);
+    const bool computed = !run || cut;
     const int64_t b_run = panels ? 0 : cpu_row_run(k, &p->b, DT_F32);
     const bool in_place = panels && weight_bits(k) == 32;
-    const int64_t rows = block_rows(p, run, in_place);
+    const int64_t rows = block_rows(p, computed, in_place);
     const int64_t deepest =
         (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (panel * CPU_FLOAT_BYTES);
     const int64_t slice = round_up(ceil_div(p->k, ceil_div(p->k, deepest)), 16);
@@ -111,9 +121,10 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     solution_set(a, s, "block_rows", rows);
     solution_set(a, s, "slice", slice);
     solution_set(a, s, "a_run", run);
+    solution_set(a, s, "a_cut", cut);
     solution_set(a, s, "b_run", b_run);
     cpu_reserve(s, rows * (run ? p->k / run : 1), CPU_POINTER_BYTES);
-    cpu_reserve(s, run ? 0 : min64(rows, p->m) * p->k, CPU_FLOAT_BYTES);
+    cpu_reserve(s, computed ? min64(rows, p->m) * p->k : 0, CPU_FLOAT_BYTES);
     cpu_reserve(s, panel, CPU_POINTER_BYTES);
     cpu_reserve(s, panels || b_run ? 0 : min64(panel, p->n) * p->k, CPU_FLOAT_BYTES);
     cpu_reserve(s, slice * panel, CPU_FLOAT_BYTES);
