@@ -82,6 +82,18 @@ static void emit_computed_row(Emitter *e, Printer *p, const Expr *x, int64_t chu
     emit_line(e->writer, "table[i] = values;");
 }
 
+static void emit_widened_row(Emitter *e, Printer *p, const Operand *x)
+{
+    const int64_t length = x->chunks * x->lanes;
+
+    emit_line(e->writer, "const int64_t chunk = 0;");
+    emit_line(e->writer, "float *const values = (float *)buffer + i * %" PRId64 ";", length);
+    emit_line(e->writer, "widen_%s_row(values, &p%d[%s], %" PRId64 ");",
+              dtype_name(e->kernel->args.items[x->arg].dtype), x->arg, print_uniform(p, x->index),
+              length);
+    emit_line(e->writer, "table[i] = values;");
+}
+
 static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run)
 {
     const int64_t runs = x->chunks * x->lanes / run;
@@ -131,6 +143,8 @@ void cpu_emit_fetch(Emitter *e, const char *role, const Operand *x, int64_t run)
 
     if (run)
         emit_addresses(e, &p, x, run);
+    else if (!x->valid && (cpu_row_run(e->kernel, x, DT_F16) || cpu_row_run(e->kernel, x, DT_BF16)))
+        emit_widened_row(e, &p, x);
     else
         emit_computed_row(e, &p, x->value, x->chunks);
     close_fetch(e, role);

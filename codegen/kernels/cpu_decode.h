@@ -5,7 +5,7 @@
 
 #include "cpu_softmax.h"
 
-enum { DECODE_STRIP = 4 }; /* vectors of a value's row that are summed at once */
+enum { DECODE_STRIP = 8 }; /* vectors of a value's row that are summed at once */
 
 typedef struct {
     float peak, total;
@@ -21,20 +21,32 @@ typedef struct {
     Softmax *softmaxes;
 } DecodeSpace;
 
+/* Four keys at a time, whose dot products end in one vector. */
 CPU_INLINE void decode_scores(float *scores, const float *query, const void *const *keys,
                               int64_t count, int64_t size)
 {
-    for (int64_t key = 0; key < count; key++) {
-        const float *row = keys[key];
-        Vector lanes = {0};
-        float rest = 0;
+    for (int64_t key = 0; key < count; key += 4) {
+        const float *rows[4];
+        Vector lanes[4] = {{0}};
+        Quad folded[4];
         int64_t i = 0;
 
-        for (; i + VECTOR_FLOATS <= size; i += VECTOR_FLOATS)
-            lanes += *(const Vector *)(query + i) * *(const Vector *)(row + i);
+        UNROLLED
+        for (int j = 0; j < 4; j++)
+            rows[j] = keys[lesser(key + j, count - 1)];
+        for (; i + VECTOR_FLOATS <= size; i += VECTOR_FLOATS) {
+            UNROLLED
+            for (int j = 0; j < 4; j++)
+                lanes[j] += *(const Vector *)(query + i) * *(const Vector *)(rows[j] + i);
+        }
+        transpose_quads((float *)folded, 4, vector_fold(lanes[0]), vector_fold(lanes[1]),
+                        vector_fold(lanes[2]), vector_fold(lanes[3]));
+
+        Quad sums = (folded[0] + folded[1]) + (folded[2] + folded[3]);
+
         for (; i < size; i++)
-            rest += query[i] * row[i];
-        scores[key] = vector_sum(lanes) + rest;
+            sums += query[i] * (Quad){rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+        *(Quad *)(scores + key) = sums;
     }
 }
 
@@ -42,12 +54,18 @@ CPU_INLINE void decode_scores(float *scores, const float *query, const void *con
 CPU_INLINE float decode_softmax(Softmax *softmax, float *scores, int64_t count)
 {
     float peak = softmax->peak;
+    float peaks[VECTOR_FLOATS];
     Vector totals = {0};
 
-    for (int64_t key = 0; key < count; key++)
-        peak = softmax_peak(peak, scores[key]);
     for (int64_t key = count; key % VECTOR_FLOATS; key++)
         scores[key] = HIDDEN;
+    for (int i = 0; i < VECTOR_FLOATS; i++)
+        peaks[i] = peak;
+    for (int64_t key = 0; key < count; key += VECTOR_FLOATS)
+        for (int i = 0; i < VECTOR_FLOATS; i++)
+            peaks[i] = softmax_peak(peaks[i], scores[key + i]);
+    for (int i = 0; i < VECTOR_FLOATS; i++)
+        peak = softmax_peak(peak, peaks[i]);
 
     const float origin = softmax_origin(peak);
     const float fade = softmax_weight(softmax->peak, origin);
@@ -85,6 +103,8 @@ CPU_INLINE void decode_values(float *values, const float *weights, const void *c
 
     for (; i + strip <= size; i += strip)
         decode_strip(values, weights, rows, count, i, DECODE_STRIP);
+    for (; i + strip / 2 <= size; i += strip / 2)
+        decode_strip(values, weights, rows, count, i, DECODE_STRIP / 2);
     for (; i + VECTOR_FLOATS <= size; i += VECTOR_FLOATS)
         decode_strip(values, weights, rows, count, i, 1);
     for (; i < size; i++)

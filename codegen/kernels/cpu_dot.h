@@ -3,7 +3,7 @@
 #ifndef INGOT_KERNELS_CPU_DOT_H
 #define INGOT_KERNELS_CPU_DOT_H
 
-#include "cpu_kernel.h"
+#include "cpu_vector.h"
 
 typedef struct {
     int64_t m, n, depth;

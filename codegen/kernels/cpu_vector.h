@@ -60,6 +60,20 @@ CPU_INLINE Vector widen_bf16(const Halves *x)
     return (Vector)(words << 16);
 }
 
+#define DEFINE_WIDEN_ROW(Half)                                                                     \
+    CPU_INLINE void widen_##Half##_row(float *to, const Half *from, int64_t count)                 \
+    {                                                                                              \
+        const int64_t vectors = count / VECTOR_FLOATS;                                             \
+                                                                                                   \
+        for (int64_t v = 0; v < vectors; v++)                                                      \
+            ((Vector *)to)[v] = widen_##Half((const Halves *)from + v);                            \
+        for (int64_t i = vectors * VECTOR_FLOATS; i < count; i++)                                  \
+            to[i] = Half##_to_f32(from[i]);                                                        \
+    }
+
+DEFINE_WIDEN_ROW(f16)
+DEFINE_WIDEN_ROW(bf16)
+
 /* Of words below 2^31. */
 CPU_INLINE Vector words_to_floats(Words x)
 {
@@ -87,13 +101,20 @@ CPU_INLINE Integers multiply_add_pairs(Integers sum, Shorts codes, const int16_t
 #endif
 }
 
-CPU_INLINE float vector_sum(Vector x)
+CPU_INLINE Quad vector_fold(Vector x)
 {
     Quad sum = {x[0], x[1], x[2], x[3]};
 
     UNROLLED
     for (int i = 4; i < VECTOR_FLOATS; i += 4)
         sum += (Quad){x[i], x[i + 1], x[i + 2], x[i + 3]};
+    return sum;
+}
+
+CPU_INLINE float vector_sum(Vector x)
+{
+    const Quad sum = vector_fold(x);
+
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
