@@ -7,7 +7,8 @@ import pytest
 
 from harness import ROOT
 
-COMMANDS = ["build", "run", "plan", "check", "tune", "weights", "import", "pack"]
+SOURCES = sorted((ROOT / "compiler/cli").glob("*.c"))
+COMMANDS = [path.stem for path in SOURCES if "_subcommand = {" in path.read_text()]
 MODEL = "dim N = 2\nentry f(x: f32[N]) -> (y) { return x * param(weights.gain, [N]) }"
 
 

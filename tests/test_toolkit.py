@@ -28,7 +28,7 @@ BUILDS = [
 # A problem for the families whose names start so.
 PRODUCT = "entry f(x: f16[%d, 512]) -> (y) { return linear(weights.w, x, 1024) }"
 PROBLEMS = {
-    "top_k": "entry f(x: f32[2, 50000]) -> (values, places) { return top_k(x, 8) }",
+    "top_k": "entry f(x: f32[2, 50000]) -> (values, places) { return topk(x, 8) }",
     "attention": "entry f(x: f16[1, 256, 4, 64]) -> (y) { return attention(x, x, x) }",
     "gemv": PRODUCT % 1,
     "gemm": PRODUCT % 4096,
