@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #define XXH_INLINE_ALL
@@ -15,7 +14,7 @@
 /* The format's version is part of each entry's name. */
 #define ENTRY_PREFIX "v1-"
 
-enum { DAY_SECONDS = 24 * 60 * 60, KEPT_DAYS = 30 };
+enum { LIMIT_BYTES = 1 << 30, PUTS_PER_TRIM = 256 };
 
 CacheKey cache_key_bytes(CacheKey key, const void *data, size_t count)
 {
@@ -79,31 +78,41 @@ Bytes cache_get(Arena *a, CacheKey key)
     return value;
 }
 
-static bool is_older(const char *path, time_t seconds)
+static bool is_entry_name(const char *name)
 {
-    struct stat status;
-
-    return stat(path, &status) != 0 || time(NULL) - status.st_mtime > seconds;
+    return strncmp(name, ENTRY_PREFIX, strlen(ENTRY_PREFIX)) == 0 &&
+           strspn(name + strlen(ENTRY_PREFIX), "0123456789abcdef") == 2 * sizeof(CacheKey);
 }
 
-/* Once a day, drops the entries that have long gone unused. */
+typedef struct {
+    const char *path;
+    struct stat status;
+} StoredEntry;
+
+static int newest_first(const void *left, const void *right)
+{
+    const StoredEntry *a = left, *b = right;
+
+    return (a->status.st_mtime < b->status.st_mtime) - (a->status.st_mtime > b->status.st_mtime);
+}
+
+/* Drops the entries that have gone unused the longest, down to the limit. */
 static void trim(Arena *a, const char *folder)
 {
-    const char *stamp = path_join(a, folder, "trimmed");
-    FILE *file = is_older(stamp, DAY_SECONDS) ? fopen(stamp, "we") : NULL;
-
-    if (!file)
-        return;
-    fclose(file);
-
     const TextList names = folder_list(a, folder);
-    for (int i = 0; i < names.count; i++) {
-        const char *path = path_join(a, folder, names.items[i]);
+    StoredEntry *entries = arena_array(a, StoredEntry, names.count);
+    size_t count = 0;
+    int64_t bytes = 0;
 
-        if (strncmp(names.items[i], ENTRY_PREFIX, strlen(ENTRY_PREFIX)) == 0 &&
-            is_older(path, KEPT_DAYS * DAY_SECONDS))
-            unlink(path);
+    for (int i = 0; i < names.count; i++) {
+        entries[count].path = path_join(a, folder, names.items[i]);
+        count +=
+            is_entry_name(names.items[i]) && stat(entries[count].path, &entries[count].status) == 0;
     }
+    qsort(entries, count, sizeof *entries, newest_first);
+    for (size_t i = 0; i < count; i++)
+        if ((bytes += entries[i].status.st_size) > LIMIT_BYTES)
+            unlink(entries[i].path);
 }
 
 /* Not through a Draft, whose failures are errors. */
@@ -126,5 +135,6 @@ void cache_put(Arena *a, CacheKey key, Bytes value)
                          fwrite(value.data, 1, value.count, file) == value.count;
     if (fclose(file) != 0 || !written || rename(temporary, path) != 0)
         unlink(temporary);
-    trim(a, folder);
+    if (key.words[0] % PUTS_PER_TRIM == 0)
+        trim(a, folder);
 }
