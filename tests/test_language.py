@@ -1,10 +1,13 @@
 """What sources mean: syntax, values, signatures, weights, state and imports."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+from harness import ROOT
 
 f32 = np.float32
 
@@ -344,3 +347,19 @@ def test_subscripts_follow_numpy(compiler):
 def test_an_index_out_of_range_is_a_fault(compiler, index):
     program = compiler.build("entry main(i: i64) -> (y) { return tensor([1, 2, 3])[i] }")
     assert "range" in program.error({"i": np.int64(index)})
+
+
+@pytest.mark.parametrize("page", ["language.md", "library.md"])
+def test_the_examples_in_the_docs_run(compiler, page):
+    examples = re.findall(r"```ingot\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        compiler.check(example)
+
+
+def test_the_functions_in_the_docs_exist(compiler):
+    page = (ROOT / "docs/library.md").read_text()
+    names = set(re.findall(r"(?m)(?:^\| |[`,] )`([a-z][a-z_0-9]*)\(", page))
+    assert set(printed(compiler, "\n".join(f"print(kind({name}))" for name in names))) == {
+        "function"
+    }
