@@ -18,13 +18,19 @@ Attention attention_problem(const PassOptions *options, const Node *n)
                        .scale = n->attrs.scale};
 }
 
-static Node *with_whole_chunks(Graph *g, Node *n, int lanes)
+Node *fit_to_target(Graph *g, const PassOptions *options, Node *n)
 {
+    const int lanes = uses_tensor_cores(options, n) ? target_lanes(&options->target) : 1;
     Node *inputs[ATTENTION_OPERANDS];
 
     for (int i = 0; i < ATTENTION_OPERANDS; i++)
         inputs[i] = i <= ATTENTION_V ? pad_to_multiple(g, n->inputs[i], lanes) : n->inputs[i];
-    return build_like(g, n, inputs);
+
+    Node *padded = build_like(g, n, inputs);
+    const Attention problem = attention_problem(options, padded);
+    if (!target_takes_attention(&options->target, &problem))
+        return NULL;
+    return build_slice(g, padded, -1, 0, shape_last(n->shape), 1);
 }
 
 static Node *per_batch(Graph *g, Node *x)
@@ -103,13 +109,9 @@ static Node *fit_attention(Graph *g, void *context, const Node *old, Node *n)
     if (n->op != OP_ATTENTION || n->entry == STATIC)
         return n;
 
-    const int lanes = uses_tensor_cores(options, n) ? target_lanes(&options->target) : 1;
-    Node *padded = with_whole_chunks(g, n, lanes);
-    const Attention fitted = attention_problem(options, padded),
-                    plain = attention_problem(options, n);
-    if (target_takes_attention(&options->target, &fitted))
-        return build_slice(g, padded, -1, 0, plain.value_size, 1);
-    return spell_out(g, n, &plain);
+    const Attention problem = attention_problem(options, n);
+    Node *fitted = fit_to_target(g, options, n);
+    return fitted ? fitted : spell_out(g, n, &problem);
 }
 
 void expand_attention(Graph *g, const PassOptions *options)

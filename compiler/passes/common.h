@@ -7,7 +7,7 @@
 
 typedef void Pass(Graph *g, const PassOptions *options);
 
-Pass simplify, expand_scatters, expand_attention, route_experts, lower_convolutions,
+Pass simplify, find_idioms, expand_scatters, expand_attention, route_experts, lower_convolutions,
     sink_transposes, fold_scales, slice_weights, quantize_weights, align_operands, split_reductions;
 
 Program *fuse(Graph *g, const PassOptions *options);
@@ -72,6 +72,9 @@ static inline int lanes_for(int64_t count, int limit)
 
 /* Its sizes, type and scale. */
 Attention attention_problem(const PassOptions *options, const Node *n);
+
+/* The attention in a form that the target has a kernel for, or NULL. */
+Node *fit_to_target(Graph *g, const PassOptions *options, Node *attention);
 
 /* With zeros at the end of its last axis. */
 Node *pad_to_multiple(Graph *g, Node *x, int64_t multiple);

@@ -6,6 +6,7 @@ static const struct {
 } passes[] = {
     {"source", NULL},
     {"simplify", simplify},
+    {"idioms", find_idioms},
     {"scatters", expand_scatters},
     {"attention", expand_attention},
     {"experts", route_experts},
