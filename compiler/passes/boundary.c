@@ -299,31 +299,51 @@ static void find_siblings(Fusion *f, Table *families, Node *n)
     list_push(f->arena, value_of(f, n)->siblings, n);
 }
 
-/* A product of few rows computes its input itself, unless the kernel before could as well. */
-static void choose_prologue(Fusion *f, Node *n, const NodeList *users)
+/* Whether all that uses `n` is products that can compute it themselves, as whole rows of their `a`.
+ */
+static bool only_feeds_prologues(Fusion *f, const Node *n, int64_t width, const NodeList *users)
 {
-    const NodeList *siblings = value_of(f, n)->siblings;
-    Node *a = without_reshape(n->inputs[0]);
-    Value *v = value_of(f, a);
-    const int64_t k = shape_last(n->inputs[0]->shape);
+    for (int i = 0; i < users[n->id].count; i++) {
+        Node *user = users[n->id].items[i];
 
-    if (n->op != OP_CONTRACT || !v->stored || !a->input_count || is_heavy(a) ||
-        a->op == OP_SCATTER || v->has_folds || v->readers.count != siblings->count ||
-        (v->width && (v->width != k || v->rows * k != node_count(a))))
+        if (user->op == OP_CONTRACT && user->inputs[1] != n) {
+            const Product problem = product_problem(f, user);
+
+            if ((width && problem.k != width) ||
+                !target_takes_prologue(&f->options->target, &problem))
+                return false;
+        } else if ((user->op != OP_RESHAPE && user->op != OP_BROADCAST) ||
+                   (user->op == OP_BROADCAST && width &&
+                    (shape_last(n->shape) != width || shape_last(user->shape) != width)) ||
+                   value_of(f, user)->stored || !only_feeds_prologues(f, user, width, users)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void mark_prologue(Fusion *f, const Node *n, const NodeList *users)
+{
+    value_of(f, n)->stored = false;
+    value_of(f, n)->prologue = true;
+    for (int i = 0; i < users[n->id].count; i++)
+        if (is_transparent(users[n->id].items[i]))
+            mark_prologue(f, users[n->id].items[i], users);
+}
+
+/* Products of few rows compute their input themselves, unless the kernel before could as well. */
+static void choose_prologue(Fusion *f, Node *a, const NodeList *users)
+{
+    Value *v = value_of(f, a);
+
+    if (!v->stored || !v->operand || !a->input_count || is_heavy(a) || a->op == OP_SCATTER ||
+        v->has_folds || (v->width && v->rows * v->width != node_count(a)))
         return;
     for (int i = 0; i < v->leaves.count; i++)
         if (!v->width && v->leaves.items[i]->input_count && v->leaves.items[i]->op != OP_ATTENTION)
             return;
-    /* Nothing but the products may use it, not even their other operands or a scatter. */
-    if (users[n->inputs[0]->id].count != siblings->count ||
-        (a != n->inputs[0] && users[a->id].count != 1))
-        return;
-
-    const Product problem = product_problem(f, n);
-    if (target_takes_prologue(&f->options->target, &problem)) {
-        v->stored = false;
-        v->prologue = true;
-    }
+    if (only_feeds_prologues(f, a, v->width, users))
+        mark_prologue(f, a, users);
 }
 
 static void find_products(Fusion *f)
@@ -335,8 +355,7 @@ static void find_products(Fusion *f)
         if (is_product(nodes.items[i]))
             find_siblings(f, &families, nodes.items[i]);
     for (int i = 0; i < nodes.count && !f->options->unfused; i++)
-        if (is_product(nodes.items[i]))
-            choose_prologue(f, nodes.items[i], users);
+        choose_prologue(f, nodes.items[i], users);
 }
 
 void find_boundaries(Fusion *f)

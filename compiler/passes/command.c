@@ -2,6 +2,7 @@
 #include "passes/fusion.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, Shape shape)
 {
@@ -13,6 +14,37 @@ Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, 
                   .shape = shape,
                   .bytes = shape_count(shape) * dtype_bytes(dtype)};
     return b;
+}
+
+/* A weight is named after the first checkpoint tensor in its recipe. */
+static const char *weight_name(Fusion *f, Node *recipe)
+{
+    const Node *n = recipe;
+    int joined = 0;
+
+    while (n->from_weight && n->op != OP_WEIGHT) {
+        int i = 0;
+
+        joined += n->op == OP_CONCAT;
+        while (!n->inputs[i] || !n->inputs[i]->from_weight)
+            i++;
+        n = n->inputs[i];
+    }
+    return arena_format(f->arena, "%s%s", node_label(f->graph, n), joined ? " ..." : "");
+}
+
+/* A value without a name is called after the weights of the product that makes it. */
+static const char *value_name(Fusion *f, const Node *n)
+{
+    const Block *b = value_of(f, n)->block;
+    Node *stack = b && b->source_count ? matrices_of(f->graph, b->sources[0].product).stack : NULL;
+
+    if (n->name || !stack || !stack->from_weight)
+        return node_label(f->graph, n);
+
+    const char *path = weight_name(f, stack), *last = strrchr(path, '.');
+    return last && strcmp(last, ".weight") == 0 ? arena_text(f->arena, path, (size_t)(last - path))
+                                                : path;
 }
 
 static Buffer *buffer_of(Sketch *d, Node *n)
@@ -30,7 +62,7 @@ static Buffer *buffer_of(Sketch *d, Node *n)
         return f->program->states.items[n->attrs.port.index];
     if (v->replaces)
         return v->buffer = buffer_of(d, v->replaces);
-    v->buffer = buffer_create(f->arena, BUFFER_ACTIVATION, node_label(f->graph, n), v->storage,
+    v->buffer = buffer_create(f->arena, BUFFER_ACTIVATION, value_name(f, n), v->storage,
                               n->op == OP_WRITE ? domain_of(n) : n->shape);
     list_push(f->arena, &d->routine->temporaries, v->buffer);
     return v->buffer;
@@ -87,23 +119,6 @@ static int bind_access(Sketch *d, Buffer *buffer, const Expr **index, Node *befo
 int sketch_write(Sketch *d, Node *n)
 {
     return bind(d, buffer_of(d, n), NULL, n);
-}
-
-/* A weight is named after the first checkpoint tensor in its recipe. */
-static const char *weight_name(Fusion *f, Node *recipe)
-{
-    const Node *n = recipe;
-    int joined = 0;
-
-    while (n->from_weight && n->op != OP_WEIGHT) {
-        int i = 0;
-
-        joined += n->op == OP_CONCAT;
-        while (!n->inputs[i] || !n->inputs[i]->from_weight)
-            i++;
-        n = n->inputs[i];
-    }
-    return arena_format(f->arena, "%s%s", node_label(f->graph, n), joined ? " ..." : "");
 }
 
 int sketch_weight(Sketch *d, Node *n, DType storage)

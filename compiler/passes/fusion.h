@@ -23,7 +23,7 @@ typedef struct {
     bool operand; /* a product or attention reads it from memory */
     bool lazy;    /* static, yet computed by the kernel from coordinates or from a smaller weight */
     bool stage;   /* a reduction that the threads of a row make together */
-    bool prologue; /* computed by the one product kernel that reads it */
+    bool prologue; /* computed by the product kernels that read it; so are its views */
     DType storage;
 
     /* Of stored values, roots and prologues. */

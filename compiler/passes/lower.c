@@ -319,6 +319,8 @@ const Expr *lower(Lowering *l, Node *n, const Expr *index)
     const Value *v = value_of(l->fusion, n);
     const bool in_memory = n->entry == STATIC ? !v->lazy : v->stored;
 
+    if (v->prologue)
+        l->element = index;
     return in_memory ? l->leaf(l, n, index) : lower_definition(l, n, index);
 }
 

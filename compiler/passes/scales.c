@@ -26,6 +26,7 @@ static Node *scaled(Graph *g, const Node *conv, Fn fn, Node *vector)
 
     for (int i = 1; i < column.rank; i++)
         column.dims[i] = 1;
+    g->loc = conv->loc;
     w = build_binary(g, fn, w, build_reshape(g, vector, column));
     return build_like(g, conv, (Node *[]){conv->inputs[0], w});
 }

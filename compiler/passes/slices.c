@@ -5,10 +5,18 @@
 
 enum { MAX_DEPTH = 6 };
 
-static bool cuts_columns(const Node *n)
+/* What `n` cuts a run of columns from, as a slice of its last axis or of that axis unflattened;
+ * else NULL. */
+static Node *cut_from(const Node *n)
 {
-    return n->op == OP_SLICE && n->attrs.slice.axis == n->shape.rank - 1 &&
-           n->attrs.slice.step == 1 && n->shape.dims[n->shape.rank - 1] % 8 == 0;
+    if (n->op != OP_SLICE || n->attrs.slice.step != 1 ||
+        shape_span(n->shape, n->attrs.slice.axis, n->shape.rank) % 8)
+        return NULL;
+
+    Node *x = n->inputs[0];
+    const int64_t columns = shape_span(x->shape, n->attrs.slice.axis, x->shape.rank);
+    x = shape_last(x->shape) == columns ? x : without_reshape(x);
+    return shape_last(x->shape) == columns ? x : NULL;
 }
 
 static int dynamic_operand(const Node *n)
@@ -57,20 +65,27 @@ static Node *cut(Graph *g, Node *n, int64_t start, int64_t count)
 static Node *slice_product(Graph *g, void *context, const Node *old, Node *n)
 {
     const NodeList *users = context;
+    const Node *whole = cut_from(old);
 
-    if (!cuts_columns(old) || !ends_a_product(g, users, old->inputs[0]))
+    if (!whole || !cut_from(n) || !ends_a_product(g, users, whole) ||
+        (whole != old->inputs[0] && users[whole->id].count != 1))
         return n;
 
     const NodeList cuts = users[old->inputs[0]->id];
-    int64_t columns = 0;
+    int64_t elements = 0;
     for (int i = 0; i < cuts.count; i++) {
-        if (!cuts_columns(cuts.items[i]))
+        if (cut_from(cuts.items[i]) != whole)
             return n;
-        columns += shape_last(cuts.items[i]->shape);
+        elements += node_count(cuts.items[i]);
     }
-    if (columns > shape_last(old->inputs[0]->shape))
+    if (elements > node_count(whole))
         return n;
-    return cut(g, n->inputs[0], n->attrs.slice.start, shape_last(n->shape));
+
+    const int64_t stride = shape_stride(n->shape, n->attrs.slice.axis);
+    return build_reshape(g,
+                         cut(g, cut_from(n), n->attrs.slice.start * stride,
+                             n->shape.dims[n->attrs.slice.axis] * stride),
+                         n->shape);
 }
 
 void slice_weights(Graph *g, const PassOptions *options)
