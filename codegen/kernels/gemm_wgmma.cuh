@@ -186,21 +186,21 @@ class LatencyTile
             mbarrier_init(full(threadIdx.x), 1);
             mbarrier_init(empty(threadIdx.x), tall / 16 * K::multicast);
         }
-        if (K::split > 1 && threadIdx.x == 0) {
+        if (K::split > 1 && threadIdx.x == 0)
             mbarrier_init(summed(), 1);
-            mbarrier_arrive_expect(summed(), K::split * own_units * 512);
-        }
         if (threadIdx.x == WORKERS) {
             tma_prefetch_map(k.map_b);
             tma_prefetch_map(k.map_a);
         }
         mbarrier_init_fence();
         if constexpr (cluster > 1) {
-            cluster_arrive();
+            cluster_arrive_relaxed();
             cluster_wait();
         } else {
             __syncthreads();
         }
+        if (K::split > 1 && threadIdx.x == 0)
+            mbarrier_arrive_expect(summed(), K::split * own_units * 512);
     }
 
     INGOT_DEVICE void produce() const

@@ -8,6 +8,7 @@
 
 enum {
     THREADS = 288,
+    FEW_ROWS = 8, /* are gemv's */
     MAX_CLUSTER = 8,
     MAX_STAGES = 24,
     MAX_GRID = 65535,
@@ -142,7 +143,7 @@ static bool suits(const Machine *m, const Product *p, const Choice *c)
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    for (int i = 0; i < COUNT(tiles) && tma_takes(m, k); i++) {
+    for (int i = 0; i < COUNT(tiles) && k->product.m > FEW_ROWS && tma_takes(m, k); i++) {
         Choice c = tiles[i];
 
         for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
