@@ -111,6 +111,7 @@ def test_convolutions(device, arch, dtype, rounds):
     add_conv(sweep, (2, 20, 50), 16, (5,), stride=3, padding=1)
     add_conv(sweep, (1, 8, 4, 5, 6), 16, (2, 3, 3), padding=1)
     add_conv(sweep, (2, 128, 6, 5), 128, (3, 3), padding=1, groups=16)
+    add_conv(sweep, (1, 72, 5, 5), 48, (3, 3), stride=2, groups=3)
     add_conv(sweep, (2, 24, 6, 7), 24, (3, 3), stride=2, padding=1, groups=24)
     sweep.verify(device, "--arch", arch, "--dtype", dtype, rounds=rounds)
 

@@ -114,6 +114,19 @@ INGOT_APPROXIMATION(approx_rcp, "rcp.approx.ftz.f32")
 INGOT_APPROXIMATION(approx_rsqrt, "rsqrt.approx.ftz.f32")
 INGOT_APPROXIMATION(approx_tanh, "tanh.approx.f32")
 
+// NaN wins.
+INGOT_DEVICE float max_or_nan(float a, float b)
+{
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+INGOT_DEVICE float min_or_nan(float a, float b)
+{
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
 // Stops the compiler from moving the computation or use of a register across this point.
 INGOT_DEVICE void keep(uint32_t &x)
 {

@@ -73,12 +73,12 @@ struct PermutedBox {
 template <class K>
 struct WindowBox {
     const TensorMap *map;
-    int x, y, image;
+    int channel, x, y, image;
 
     INGOT_DEVICE void load(uint32_t to, uint32_t barrier, int slab) const
     {
         const int tap = Slabs<K>::tap(slab) * K::joined_taps;
-        tma_load_im2col(to, map, barrier, Slabs<K>::within(slab), x, y, image,
+        tma_load_im2col(to, map, barrier, channel + Slabs<K>::within(slab), x, y, image,
                         tap % K::taps_x * K::dilation_x, tap / K::taps_x * K::dilation_y);
     }
 };
@@ -88,9 +88,9 @@ template <class K>
 INGOT_DEVICE auto a_box(const K &k, typename K::Index batch, int row)
 {
     if constexpr (K::spatial != 0)
-        return WindowBox<K>{k.map_a, row % K::size_x * K::stride_x - K::before_x,
-                            row / K::size_x % K::size_y * K::stride_y - K::before_y,
-                            row / (K::size_x * K::size_y)};
+        return WindowBox<K>{
+            k.map_a, int(batch) * K::channels, row % K::size_x * K::stride_x - K::before_x,
+            row / K::size_x % K::size_y * K::stride_y - K::before_y, row / (K::size_x * K::size_y)};
     else
         return StridedBox<K, K::a_layered>{k.map_a, row, k.a_layer(batch)};
 }

@@ -280,7 +280,8 @@ static void find_siblings(Fusion *f, Table *families, Node *n)
 {
     const Matrices m = matrices_of(f->graph, n);
     const Quantized q = quantized_operand(f->graph, n);
-    const bool alone = !m.stack || shape_last(n->shape) % 8 || f->options->unfused;
+    const bool alone =
+        !m.stack || shape_last(n->shape) % 8 || group_count(n) > 1 || f->options->unfused;
     const intptr_t key[] = {
         alone ? n->id : n->inputs[0]->id,
         alone,

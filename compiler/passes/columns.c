@@ -151,7 +151,8 @@ static bool is_ready(const Fusion *f, const Group *group, const Node *n)
 void arrange_columns(Fusion *f, Group *group)
 {
     const NodeList *siblings = value_of(f, group->head)->siblings;
-    const bool movable = matrices_of(f->graph, group->head).stack && !f->options->unfused;
+    const bool movable = matrices_of(f->graph, group->head).stack &&
+                         group_count(group->head) == 1 && !f->options->unfused;
     NodeList gathered = {0};
 
     for (int i = 0; i < siblings->count; i++)
@@ -171,7 +172,7 @@ void arrange_columns(Fusion *f, Group *group)
         if (!b) {
             b = arena_new(f->arena, Block);
             *b = (Block){.count = node_count(product),
-                         .length = shape_last(product->shape),
+                         .length = shape_last(product->shape) / group_count(product),
                          .source_count = 1,
                          .sources = {{.product = product}}};
             reader = product;

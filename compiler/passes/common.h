@@ -19,11 +19,22 @@ static inline bool is_transparent(const Node *n)
            (node_is_map(n, FN_CAST) && n->dtype == DT_F32 && dtype_is_half(n->inputs[0]->dtype));
 }
 
-/* Runs as a product kernel. A convolution in groups is a loop in a row kernel instead. */
+/* A convolution's groups are the batches of its product, and divide its columns. */
+static inline int64_t group_count(const Node *n)
+{
+    return n->op == OP_CONV ? n->attrs.window.groups : 1;
+}
+
+/* Runs as a product kernel. A convolution whose groups are not whole chunks of prepared weights is
+ * a loop in a row kernel instead. */
 static inline bool is_product(const Node *n)
 {
-    return n->entry != STATIC &&
-           (n->op == OP_CONTRACT || (n->op == OP_CONV && n->attrs.window.groups == 1));
+    if (n->entry == STATIC || (n->op != OP_CONTRACT && n->op != OP_CONV))
+        return false;
+
+    const Node *w = n->inputs[1];
+    return group_count(n) == 1 || (w->entry == STATIC && shape_last(w->shape) % 8 == 0 &&
+                                   w->shape.dims[0] / group_count(n) % 8 == 0);
 }
 
 /* Has a kernel family of its own. */

@@ -2,10 +2,11 @@
  *
  *  - Strides are folded into the channels where windows do not overlap, or where channels are too
  *    few to fill a tensor core's chunks.
- *  - What then looks at one pixel at a time is a contraction. */
+ *  - What then looks at one pixel at a time is a contraction.
+ *  - For tensor cores, narrow groups are merged, with zeros between their weights. */
 #include "passes/common.h"
 
-enum { CHUNK = 8 };
+enum { CHUNK = 8, SLAB = 64 }; /* channels in a load, and in a stage of a product's pipeline */
 
 /* A convolution's parts, while they change. */
 typedef struct {
@@ -78,7 +79,10 @@ static Node *space_to_depth(const Conv *c, Node *x, bool planar)
 /* The padding becomes part of the input, which has to be copied anyway. */
 static void fold_strides(Conv *c)
 {
-    const bool planar = c->x->op == OP_TRANSPOSE; /* follow the order it has in memory */
+    const int64_t channels = shape_last(c->x->shape);
+    const bool transposed = c->x->op == OP_TRANSPOSE;
+    int64_t block = 1;
+    bool overlap = false;
 
     for (int i = 0; i < c->spatial; i++) {
         const WindowAxis *axis = &c->axes[i];
@@ -86,6 +90,17 @@ static void fold_strides(Conv *c)
 
         c->x = fit_axis(c->graph, c->x, 1 + i, axis->before, size * axis->stride);
         c->w = fit_axis(c->graph, c->w, 1 + i, 0, taps * axis->stride);
+        block *= axis->stride;
+        overlap |= taps > 1;
+    }
+
+    /* The copy is cheapest when it follows a patch's order in memory, or when every chunk of it has
+     * its padding in the same lanes. */
+    const bool planar = !overlap && transposed;
+    const int64_t depth = round_up(block * channels, CHUNK);
+    if (overlap && depth % block == 0) {
+        c->x = pad_to_multiple(c->graph, c->x, depth / block);
+        c->w = pad_to_multiple(c->graph, c->w, depth / block);
     }
     c->x = space_to_depth(c, c->x, planar);
     c->w = space_to_depth(c, c->w, planar);
@@ -111,20 +126,58 @@ static Node *as_matrix(Graph *g, Node *x)
     return build_reshape(g, x, SHAPE(1, node_count(x) / channels, channels));
 }
 
+/* How many groups to make one: enough to fill whole slabs, or else whole chunks. A depthwise
+ * convolution is better left to a row kernel. */
+static int64_t merge_factor(const Conv *c)
+{
+    const int64_t inputs = shape_last(c->w->shape), outputs = c->w->shape.dims[0] / c->groups;
+    int64_t best = 1;
+
+    for (int64_t f = 1; inputs > 1 && f * inputs <= SLAB; f++)
+        if (c->groups % f == 0 &&
+            (f == c->groups || (f * inputs % CHUNK == 0 && f * outputs % CHUNK == 0)))
+            best = f;
+    return best;
+}
+
+static void merge_groups(Conv *c, int64_t factor)
+{
+    Graph *g = c->graph;
+    Shape shape = c->w->shape;
+    const int64_t inputs = shape_last(shape);
+    const Shape diagonal = SHAPE(factor, 1, 1, factor, 1);
+    Node *own = build_binary(g, FN_EQ, build_iota(g, DT_I32, diagonal, 0),
+                             build_iota(g, DT_I32, diagonal, 3));
+    Node *w = build_reshape(g, c->w,
+                            SHAPE(c->groups / factor, factor, shape.dims[0] / c->groups,
+                                  shape_stride(shape, 0) / inputs, 1, inputs));
+
+    shape.dims[shape.rank - 1] *= factor;
+    c->w = build_reshape(g, build_select(g, own, w, build_number(g, w->dtype, 0)), shape);
+    c->groups /= factor;
+}
+
 static Node *lower_convolution(Graph *g, void *context, const Node *old, Node *n)
 {
     (void)old;
-    if (n->op != OP_CONV || n->entry == STATIC || n->attrs.window.groups > 1)
+    if (n->op != OP_CONV || n->entry == STATIC)
         return n;
 
     const bool tensor_cores = uses_tensor_cores(context, n);
-    Conv c = {g, n->inputs[0], n->inputs[1], n->shape.rank - 2, 1, .result = n->shape};
+    Conv c = {g,
+              n->inputs[0],
+              n->inputs[1],
+              n->shape.rank - 2,
+              n->attrs.window.groups,
+              .result = n->shape};
 
     for (int i = 0; i < c.spatial; i++)
         c.axes[i] = n->attrs.window.axes[i];
-    if (should_fold_strides(&c, tensor_cores))
+    if (tensor_cores && c.w->entry == STATIC && merge_factor(&c) > 1)
+        merge_groups(&c, merge_factor(&c));
+    if (c.groups == 1 && should_fold_strides(&c, tensor_cores))
         fold_strides(&c);
-    if (is_pointwise(&c))
+    if (c.groups == 1 && is_pointwise(&c))
         return build_reshape(g, build_contract(g, as_matrix(g, c.x), as_matrix(g, c.w)), c.result);
     return build_conv(g, c.x, c.w, c.axes, c.groups);
 }

@@ -54,11 +54,13 @@ static void sketch_im2col(Sketch *d, Lowering *l, Node *n)
     ExprPool *p = &d->fusion->exprs;
     Product *product = &d->kernel->product;
     const Shape from = n->inputs[0]->shape;
-    const int64_t channels = shape_last(from);
+    const int64_t channels = shape_last(n->inputs[1]->shape);
     const int lanes = operand_lanes(d, channels);
     const Expr *depth = chunked_index(p, product->k, lanes);
-    const Expr *value = lower_tap(l, n, index_var(p, VAR_ROW, product->m),
-                                  index_div(p, depth, channels), index_mod(p, depth, channels));
+    const Expr *value =
+        lower_tap(l, n, index_var(p, VAR_ROW, product->m), index_div(p, depth, channels),
+                  index_join(p, index_var(p, VAR_BATCH, product->batch), channels,
+                             index_mod(p, depth, channels)));
 
     product->a = make_operand(p, value, product->k, lanes);
     product->im2col = (Im2col){.spatial = from.rank - 2,
@@ -206,6 +208,9 @@ static void sketch_segments(Sketch *d)
         const Expr *row = index_var(p, VAR_ROW, s.body.rows);
         Lowering l = sketch_lowering(d, &s.body);
 
+        if (group_count(d->group->head) > 1) /* each pixel has its groups side by side */
+            row = index_join(p, index_mod(p, row, product->m), product->batch,
+                             index_div(p, row, product->m));
         for (int half = 0; half < (b->pair_distance ? 2 : 1); half++)
             sketch_stores(d, &l, b,
                           segment_index(f, b, row, chunked_index(p, b->length, lanes), half), NULL);
@@ -219,7 +224,7 @@ Product product_problem(Fusion *f, Node *n)
 {
     const NodeList *siblings = value_of(f, n)->siblings;
     const Quantized q = quantized_operand(f->graph, n);
-    Product p = {.batch = n->op == OP_CONV ? 1 : n->shape.dims[0],
+    Product p = {.batch = n->op == OP_CONV ? group_count(n) : n->shape.dims[0],
                  .k = n->op == OP_CONV ? shape_stride(n->inputs[1]->shape, 0)
                                        : shape_last(n->inputs[1]->shape),
                  .dtype = operand_type(f->options, n),
@@ -233,9 +238,9 @@ Product product_problem(Fusion *f, Node *n)
                             .zeros = q.parts[2] ? 0 : NO_ARG},
                  .im2col = {.input = NO_ARG}};
 
-    p.m = node_count(n) / shape_last(n->shape) / p.batch;
+    p.m = node_count(n) / shape_last(n->shape) * group_count(n) / p.batch;
     for (int i = 0; i < siblings->count; i++)
-        p.n += shape_last(siblings->items[i]->shape);
+        p.n += shape_last(siblings->items[i]->shape) / group_count(n);
     return p;
 }
 

@@ -6,8 +6,10 @@ Matrices matrices_of(Graph *g, const Node *product)
     Node *b = product->inputs[1];
 
     if (b->entry == STATIC && product->op == OP_CONV)
-        return (Matrices){
-            .stack = build_reshape(g, b, SHAPE(1, b->shape.dims[0], shape_stride(b->shape, 0)))};
+        return (Matrices){.stack = build_reshape(g, b,
+                                                 SHAPE(group_count(product),
+                                                       b->shape.dims[0] / group_count(product),
+                                                       shape_stride(b->shape, 0)))};
     if (product->op == OP_CONV)
         return (Matrices){0};
     if (b->op == OP_GATHER && b->input_count == 2 && b->inputs[0]->entry == STATIC &&
@@ -28,7 +30,7 @@ Node *with_matrices(Graph *g, const Node *product, Node *a, Node *stack)
 
     if (product->op == OP_CONV) {
         shape = product->inputs[1]->shape;
-        shape.dims[0] = stack->shape.dims[1];
+        shape.dims[0] = shape_span(stack->shape, 0, 2);
         return build_like(g, product, (Node *[]){a, build_reshape(g, stack, shape)});
     }
     if (old.gather)

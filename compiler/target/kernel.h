@@ -79,10 +79,11 @@ typedef struct {
     int codes, scales, zeros; /* arguments, or NO_ARG; an unquantized weight is `codes` */
 } WeightLayout;
 
-/* The convolution whose im2col matrix a product's `a` is: k runs over taps, then channels. */
+/* The convolution whose im2col matrix a product's `a` is: k runs over taps, then channels. Its
+ * groups are the product's batches, and `channels` those of one group. */
 typedef struct {
     int spatial; /* 0 for a plain product */
-    int input;   /* the argument holding dense [images, size..., channels], else NO_ARG */
+    int input;   /* the argument holding dense [images, size..., all channels], else NO_ARG */
     int64_t images, channels;
     int64_t size[MAX_SPATIAL], output_size[MAX_SPATIAL];
     const WindowAxis *axes;

@@ -38,7 +38,9 @@ bool tma_takes(const Machine *m, const Kernel *k)
 
     return m->wgmma && gemm_mma_takes(k) && !p->layout.bits && p->k < INT32_MAX / 2 &&
            has_rows(&p->b, p->n) &&
-           (p->im2col.spatial ? has_windows(&p->im2col) && p->batch == 1 && p->m < INT32_MAX / 2
+           (p->im2col.spatial ? has_windows(&p->im2col) &&
+                                    (p->batch == 1 || p->im2col.channels % TMA_SLAB_DEPTH == 0) &&
+                                    p->m < INT32_MAX / 2
                               : has_rows(&p->a, p->m));
 }
 
@@ -83,12 +85,12 @@ static TensorMap strided_map(const char *name, const Operand *x, int64_t rows, i
 }
 
 /* [channels, x, y, images]; one spatial axis is an image of height 1. */
-static TensorMap window_map(const Im2col *c, int pixels)
+static TensorMap window_map(const Im2col *c, int64_t groups, int pixels)
 {
     TensorMap map = {.name = "map_a",
                      .arg = c->input,
                      .rank = 4,
-                     .dims = {c->channels, 1, 1, c->images},
+                     .dims = {groups * c->channels, 1, 1, c->images},
                      .box = {TMA_SLAB_DEPTH, pixels},
                      .steps = {1, 1, 1, 1},
                      .swizzle_bytes = TMA_ROW_BYTES,
@@ -102,7 +104,7 @@ static TensorMap window_map(const Im2col *c, int pixels)
         map.lower[i] = (int)-axis->before;
         map.upper[i] = (int)(axis->after - (axis->taps - 1) * axis->dilation);
     }
-    map.stride_bytes[1] = c->channels * ELEMENT_BYTES;
+    map.stride_bytes[1] = map.dims[0] * ELEMENT_BYTES;
     for (int i = 2; i < map.rank; i++)
         map.stride_bytes[i] = map.stride_bytes[i - 1] * map.dims[i - 1];
     map.dims[0] *= joined_taps(c);
@@ -116,7 +118,7 @@ void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows
     const Product *p = &k->product;
 
     list_push(a, &s->maps,
-              p->im2col.spatial ? window_map(&p->im2col, a_rows)
+              p->im2col.spatial ? window_map(&p->im2col, p->batch, a_rows)
                                 : strided_map("map_a", &p->a, p->m, p->k, a_rows));
     list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
     solution_set(a, s, "joined_taps", joined_taps(&p->im2col));

@@ -100,6 +100,15 @@ inline float approx_tanh(float x)
     return f16_to_f32(f32_to_f16(tanhf(x)));
 }
 
+inline float max_or_nan(float a, float b)
+{
+    return a > b || a != a ? a : b;
+}
+inline float min_or_nan(float a, float b)
+{
+    return a < b || a != a ? a : b;
+}
+
 inline void keep(uint32_t &) {}
 inline void keep(float &) {}
 
