@@ -44,7 +44,7 @@ def compiler_that(tmp_path, script):
 
 def test_products(compiler):
     program = compiler.build(GAIN, weights=WEIGHTS)
-    assert PRODUCTS <= {path.name for path in program.folder.iterdir()}
+    assert {path.name for path in program.folder.iterdir()} >= PRODUCTS
     assert not list(program.folder.glob(".*"))
     assert program.run(X, "--repeat", 3)["y"].tolist() == [6, 90]
 

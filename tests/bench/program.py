@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,14 @@ from harness import INGOT, execute, save_tensors
 
 class Program:
     def __init__(
-        self, workload: Workload, folder: Path, checkpoint: Path | None, options: Namespace
+        self,
+        workload: Workload,
+        folder: Path,
+        checkpoint: Path | None,
+        flags: Sequence[str],
+        timeout_s: float = 600,
     ) -> None:
-        self.workload, self.folder = workload, folder
+        self.workload, self.folder, self.timeout_s = workload, folder, timeout_s
         self.executable = folder / "build" / workload.family
         self.env = {"INGOT_CACHE": str(folder / "cache")}  # empty, so the first build is cold
 
@@ -29,8 +34,7 @@ class Program:
         self.flags += ["--weights", checkpoint] if checkpoint else ["--random-weights"]
         self.flags += [f"-D{name}={value}" for name, value in workload.dims.items()]
         self.flags += ["--quantize", f"int4:{GROUP}"] if workload.int4 else []
-        self.flags += ["--target", options.target, *options.flags]
-        self.timeout_s: float = options.timeout
+        self.flags += flags
 
         inputs = save_tensors(workload.inputs(), folder / "inputs.safetensors")
         self.call: list[object] = ["--entry", workload.entry, "--input", inputs]

@@ -84,7 +84,11 @@ class Worker:
     def prepare(self) -> None:
         checkpoint = self.prepare_reference() if self.options.peers else None
         with self.attempt("ingot"):
-            self.program = Program(self.workload, self.folder, checkpoint, self.options)
+            flags, timeout_s = (
+                ["--target", self.options.target, *self.options.flags],
+                self.options.timeout,
+            )
+            self.program = Program(self.workload, self.folder, checkpoint, flags, timeout_s)
             self.result.compile_s["ingot"] = self.program.build()
             self.compare("ingot", self.program.output())
         for name in self.options.peers:
