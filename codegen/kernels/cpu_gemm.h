@@ -40,7 +40,7 @@ CPU_INLINE GemmSpace gemm_space(const Gemm *g, Scratch scratch)
     s.b_table = take(&scratch, PANEL, sizeof(void *));
     s.b_rows =
         take(&scratch, g->b && !g->b_run ? lesser(PANEL, g->n) * g->depth : 0, sizeof(float));
-    s.slice = take(&scratch, g->slice * PANEL, sizeof(float));
+    s.slice = take(&scratch, g->b || g->unpack ? g->slice * PANEL : 0, sizeof(float));
     s.sums = take(&scratch, g->block_rows * PANEL, sizeof(float));
     return s;
 }

@@ -16,6 +16,11 @@
 
 #define CPU_FUNCTION static __attribute__((noinline, unused))
 
+/* GCC cannot always tell that one loop fills as much of an array as the next one reads. */
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 /* For loops over registers, whose counts are small constants once their function is inlined. */
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
@@ -108,7 +113,8 @@ typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, i
         if (whole) {                                                                               \
             Type lanes[16];                                                                        \
                                                                                                    \
-            memcpy(lanes, values, sizeof(lanes));                                                  \
+            for (int j = 0; j < 16; j++)                                                           \
+                lanes[j] = values[j];                                                              \
             for (int64_t i = 16; i < whole; i += 16)                                               \
                 for (int j = 0; j < 16; j++)                                                       \
                     lanes[j] = name##_pair(lanes[j], values[i + j]);                               \

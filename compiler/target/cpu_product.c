@@ -127,7 +127,7 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     cpu_reserve(s, computed ? min64(rows, p->m) * p->k : 0, CPU_FLOAT_BYTES);
     cpu_reserve(s, panel, CPU_POINTER_BYTES);
     cpu_reserve(s, panels || b_run ? 0 : min64(panel, p->n) * p->k, CPU_FLOAT_BYTES);
-    cpu_reserve(s, slice * panel, CPU_FLOAT_BYTES);
+    cpu_reserve(s, in_place ? 0 : slice * panel, CPU_FLOAT_BYTES);
     cpu_reserve(s, rows * panel, CPU_FLOAT_BYTES);
     cpu_divide(a, s, p->batch * ceil_div(p->m, CPU_TILE_ROWS) * ceil_div(p->n, panel),
                b_elements * (cpu_product_cycles(m, (double)p->m) + b_cycles));
