@@ -14,7 +14,7 @@ enum { VECTOR_BYTES = 32 };
 enum { VECTOR_BYTES = 16 };
 #endif
 
-enum { CHAINS = 12, STEPS = 1000000, TRIALS = 9, READ_BYTES = 1 << 30, HUGE_PAGE = 2 << 20 };
+enum { CHAINS = 12, STEPS = 1000000, TRIALS = 5, READ_BYTES = 1 << 30, HUGE_PAGE = 2 << 20 };
 
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 
