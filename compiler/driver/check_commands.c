@@ -20,12 +20,20 @@ static const Node *under_reshape(const Node *n)
     return n->op == OP_RESHAPE ? n->inputs[0] : n;
 }
 
+/* A value and a reshape of it may both be stored, and in different types. */
 static const Tensor *value_read(const Step *s, const Node *n)
 {
-    for (int i = 0; i < s->command->kernel->args.count; i++)
-        if (s->before[i].data && under_reshape(s->command->bindings[i].before) == n)
+    const Tensor *reshaped = NULL;
+
+    for (int i = 0; i < s->command->kernel->args.count; i++) {
+        const Node *held = s->before[i].data ? s->command->bindings[i].before : NULL;
+
+        if (held == n)
             return &s->before[i];
-    return NULL;
+        if (held && under_reshape(held) == n)
+            reshaped = &s->before[i];
+    }
+    return reshaped;
 }
 
 /* The weight that `n` stands for, if it was quantized while compiling. */

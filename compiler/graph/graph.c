@@ -175,9 +175,27 @@ NodeList graph_closure(Arena *a, Node *const *roots, int root_count,
     return found;
 }
 
+/* Operands have lower ids, so one sweep downward meets each node after all its users. */
 void graph_collect(Graph *g)
 {
-    g->nodes = graph_closure(g->arena, g->roots.items, g->roots.count, NULL, NULL);
+    Arena *scratch = arena_create();
+    Node **by_id = arena_array(scratch, Node *, g->node_total);
+    int count = 0;
+
+    for (int i = 0; i < g->roots.count; i++)
+        by_id[g->roots.items[i]->id] = g->roots.items[i];
+    for (int id = g->node_total - 1; id >= 0; id--)
+        for (int i = 0; by_id[id] && i < by_id[id]->input_count; i++)
+            if (by_id[id]->inputs[i])
+                by_id[by_id[id]->inputs[i]->id] = by_id[id]->inputs[i];
+    for (int id = 0; id < g->node_total; id++)
+        if (by_id[id])
+            by_id[count++] = by_id[id];
+
+    const size_t bytes = (size_t)count * sizeof(Node *);
+    if (count != g->nodes.count || (count && memcmp(by_id, g->nodes.items, bytes) != 0))
+        g->nodes = (NodeList){arena_copy(g->arena, by_id, bytes), count, count};
+    arena_free(scratch);
 }
 
 NodeList *graph_users(Arena *a, const Graph *g)

@@ -229,7 +229,7 @@ const void *graph_intern_bytes(Graph *g, const void *bytes, size_t count);
 NodeList graph_closure(Arena *a, Node *const *roots, int root_count,
                        bool (*stops)(void *context, const Node *n), void *context);
 
-/* Brings `nodes` up to date with the roots. */
+/* Brings `nodes` up to date with the roots. The list moves only if it changes. */
 void graph_collect(Graph *g);
 
 /* The users of each of `g->nodes`, indexed by id; a node that uses it twice is listed twice. */

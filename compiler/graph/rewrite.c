@@ -123,10 +123,12 @@ void graph_rewrite(Graph *g, RewriteRule *rule, void *context)
 {
     Arena *scratch = arena_create();
     Node **replacements = arena_array(scratch, Node *, g->node_total);
-    const NodeList nodes = graph_closure(scratch, g->roots.items, g->roots.count, NULL, NULL);
     const Loc *outer = g->loc;
     NodeList inputs = {0};
 
+    graph_collect(g);
+
+    const NodeList nodes = g->nodes;
     for (int i = 0; i < nodes.count; i++) {
         Node *old = nodes.items[i];
 

@@ -148,6 +148,14 @@ static double operand_evaluations(const Fusion *f, const Node *n, int operand, d
     return evaluations * (double)fold_length(n);
 }
 
+/* What the kernel of `n` reads for an operand. A product follows a gather of matrices itself. */
+static Node *operand_read(Fusion *f, const Node *n, int operand)
+{
+    const Node *gather = operand == 1 && is_product(n) ? matrices_of(f->graph, n).gather : NULL;
+
+    return (gather ? gather : n)->inputs[operand];
+}
+
 static void pass_to_operands(Fusion *f, Node *n, Use *uses)
 {
     const Use *use = &uses[n->id];
@@ -156,7 +164,7 @@ static void pass_to_operands(Fusion *f, Node *n, Use *uses)
         if (!n->inputs[i])
             continue;
 
-        Use *operand = &uses[n->inputs[i]->id];
+        Use *operand = &uses[operand_read(f, n, i)->id];
         const double evaluations = operand_evaluations(f, n, i, use->evaluations);
         operand->shared |= use->shared || (operand->owner && operand->owner != use->owner);
         operand->owner = use->owner;
@@ -177,7 +185,7 @@ static void sweep(Fusion *f, Use *uses)
         Value *v = value_of(f, n);
         Use *use = &uses[n->id];
 
-        if (n->entry == STATIC)
+        if (n->entry == STATIC || (!v->stored && !use->owner))
             continue;
         v->rows = v->width = 0;
         v->stage = v->has_folds = false;
@@ -261,7 +269,7 @@ static void find_leaves(Fusion *f)
         Arena *scratch = arena_create();
         for (int j = n->op == OP_SCATTER ? SCATTER_UPDATES : 0; j < n->input_count; j++)
             if (n->inputs[j])
-                list_push(scratch, &operands, n->inputs[j]);
+                list_push(scratch, &operands, operand_read(f, n, j));
 
         const NodeList inside =
             graph_closure(scratch, operands.items, operands.count, ends_expression, f);
@@ -349,7 +357,7 @@ static void choose_prologue(Fusion *f, Node *a, const NodeList *users)
 
 static void find_products(Fusion *f)
 {
-    const NodeList nodes = f->graph->nodes, *users = graph_users(f->arena, f->graph);
+    const NodeList nodes = f->graph->nodes, *users = graph_users(f->scratch, f->graph);
     Table families = {0};
 
     for (int i = 0; i < nodes.count; i++)
@@ -362,7 +370,7 @@ static void find_products(Fusion *f)
 void find_boundaries(Fusion *f)
 {
     const NodeList nodes = f->graph->nodes;
-    Use *uses = arena_array(f->arena, Use, f->value_count);
+    Use *uses = arena_array(f->scratch, Use, f->value_count);
     bool moved = true;
 
     for (int i = 0; i < nodes.count; i++)

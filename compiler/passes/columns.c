@@ -35,7 +35,7 @@ static AccessList product_accesses(Fusion *f, const Group *group, const Block *b
         find_accesses(f, n, segment_index(f, b, row, place, half), NULL, &all);
     for (int i = 0; i < all.count; i++)
         if (value_of(f, all.items[i].node)->group == group)
-            list_push(f->arena, &own, all.items[i]);
+            list_push(f->scratch, &own, all.items[i]);
     return own;
 }
 
@@ -44,24 +44,26 @@ static bool tabulate(Fusion *f, Access access, int64_t length, ColumnSource *sou
 {
     const int64_t width = shape_last(access.node->shape);
     int64_t vars[VAR_COUNT] = {0}, stride;
-    bool identity = length == width;
 
     if (access.index->loads || access.index->vars >= VAR_BIT(VAR_LANE) ||
         !index_stride(access.index, VAR_ROW, &stride) ||
         stride != (row_count(access.node) > 1 ? width : 0))
         return false;
-    *source = (ColumnSource){access.node, arena_array(f->arena, int32_t, length)};
+    *source = (ColumnSource){access.node, NULL};
+    if (length == width && index_stride(access.index, VAR_CHUNK, &stride) &&
+        stride == (width > 1) && index_evaluate(access.index, vars) == 0)
+        return true;
+
+    int32_t *columns = arena_array(f->scratch, int32_t, length);
     for (int64_t place = 0; place < length; place++) {
         vars[VAR_CHUNK] = place;
 
         const int64_t column = index_evaluate(access.index, vars);
         if (column < 0 || column >= width)
             return false;
-        source->columns[place] = (int32_t)column;
-        identity &= column == place;
+        columns[place] = (int32_t)column;
     }
-    if (identity)
-        source->columns = NULL;
+    source->columns = graph_intern_bytes(f->graph, columns, (size_t)length * sizeof *columns);
     return true;
 }
 

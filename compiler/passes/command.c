@@ -179,7 +179,7 @@ void sketch_finish(Sketch *d, const Lowering *l)
         Node *n = l->visited.items[i];
 
         if (n->entry != STATIC && !is_transparent(n) && !ops[n->op].is_root)
-            list_push(d->fusion->arena, &d->fused, n);
+            list_push(d->fusion->scratch, &d->fused, n);
     }
 }
 
@@ -206,7 +206,7 @@ static void store_update(Sketch *d, Lowering *l, Node *n, const Expr *index, boo
                               expr_load(&f->exprs, arg, n->dtype, u.index), u.value);
     add_store(d, l->body, (Store){arg, 0, u.index, u.value, u.applies, per_row});
     add_store(d, l->body, (Store){NO_ARG, fault_code(f, n), NULL, NULL, u.faults, per_row});
-    list_push(f->arena, &d->fused, n);
+    list_push(f->scratch, &d->fused, n);
 }
 
 static bool is_read_elsewhere(const Fusion *f, const Node *n)
@@ -304,7 +304,7 @@ static Sketch begin(Fusion *f, Routine *routine, Group *group)
 static void commit(Sketch *d, const Node *origin)
 {
     Arena *a = d->fusion->arena;
-    const ExprList all = kernel_expressions(a, d->kernel);
+    const ExprList all = kernel_expressions(d->fusion->scratch, d->kernel);
     Command *c = arena_new(a, Command);
 
     if (d->kernel->kind == KERNEL_ROWS && !d->kernel->body.stores.count)
@@ -347,6 +347,7 @@ void add_commands(Fusion *f, Routine *routine, GroupList groups)
         else
             sketch_rows(&d, group->blocks.items[0]);
         commit(&d, first);
+        clear_scratch(f);
     }
     for (int i = 0; i < f->graph->roots.count; i++) {
         Node *n = f->graph->roots.items[i];

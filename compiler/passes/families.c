@@ -102,7 +102,7 @@ static Node *source_rows(Graph *g, const ColumnSource *source, int64_t length, i
     if (!source->columns)
         return stack;
 
-    Node *rows = build_constant(g, (Tensor){DT_I32, SHAPE(1, length), source->columns});
+    Node *rows = build_constant(g, (Tensor){DT_I32, SHAPE(1, length), (void *)source->columns});
     Node *matrix = build_iota(g, DT_I32, SHAPE(stack->shape.dims[0], 1), 0);
     return build_gather(g, stack, (Node *[]){matrix, rows}, 2, false);
 }

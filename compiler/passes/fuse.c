@@ -36,6 +36,7 @@ Program *fuse(Graph *g, const PassOptions *options)
     Arena *a = g->arena;
     Program *program = arena_new(a, Program);
     Fusion f = {.arena = a,
+                .scratch = arena_create(),
                 .graph = g,
                 .options = options,
                 .program = program,
@@ -54,5 +55,6 @@ Program *fuse(Graph *g, const PassOptions *options)
 
         list_push(a, &program->routines, routine);
     }
+    arena_free(f.scratch);
     return program;
 }

@@ -46,7 +46,7 @@ typedef struct {
 /* Where a product's columns come from: `columns[j]` of `product`, or j itself without a table. */
 typedef struct {
     Node *product;
-    int32_t *columns;
+    const int32_t *columns;
 } ColumnSource;
 
 static inline int64_t first_column(const ColumnSource *source)
@@ -80,6 +80,7 @@ typedef List(Group *) GroupList;
 
 typedef struct {
     Arena *arena;
+    Arena *scratch; /* for lowerings and lists of accesses; lasts for one value or kernel */
     Graph *graph;
     const PassOptions *options;
     Program *program;
@@ -93,6 +94,12 @@ typedef struct {
 static inline Value *value_of(const Fusion *f, const Node *n)
 {
     return &f->values[n->id];
+}
+
+static inline void clear_scratch(Fusion *f)
+{
+    arena_free(f->scratch);
+    f->scratch = arena_create();
 }
 
 /* The elements that a stored value's or a root's expression is evaluated for. */

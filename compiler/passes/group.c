@@ -27,11 +27,11 @@ NodeList predecessors(const Fusion *f, const Node *n)
     NodeList all = {0};
 
     for (int i = 0; i < v->leaves.count; i++)
-        list_push(f->arena, &all, v->leaves.items[i]);
+        list_push(f->scratch, &all, v->leaves.items[i]);
     for (int i = 0; i < v->awaits.count; i++)
-        list_push(f->arena, &all, v->awaits.items[i]);
+        list_push(f->scratch, &all, v->awaits.items[i]);
     if (v->replaces)
-        list_push(f->arena, &all, v->replaces);
+        list_push(f->scratch, &all, v->replaces);
     return all;
 }
 
@@ -189,6 +189,7 @@ GroupList form_groups(Fusion *f, NodeList nodes)
     for (int i = 0; i < ordered.count; i++) {
         Node *n = ordered.items[i];
 
+        clear_scratch(f);
         if (value_of(f, n)->group ||
             (!is_heavy(n) && !f->options->unfused && join_existing(f, groups, n)))
             continue;

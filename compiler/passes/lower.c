@@ -303,7 +303,7 @@ static const Expr *compute(Lowering *l, Node *n, const Expr *index)
 
 const Expr *lower_definition(Lowering *l, Node *n, const Expr *index)
 {
-    Arena *a = l->fusion->arena;
+    Arena *a = l->fusion->scratch;
     const int key[] = {n->id, index->id};
     void **known = table_slot(a, &l->memo, key, sizeof key);
 
@@ -332,7 +332,7 @@ static const Expr *record_access(Lowering *l, Node *n, const Expr *index)
     for (int i = 0; i < list->count && !listed; i++)
         listed = list->items[i].node == n && list->items[i].index == index;
     if (!listed)
-        list_push(l->fusion->arena, list, (Access){n, index});
+        list_push(l->fusion->scratch, list, (Access){n, index});
     return expr_load(&l->fusion->exprs, n->id, n->dtype, index);
 }
 

@@ -22,6 +22,8 @@ static const struct {
 
 Program *passes_run(Graph *g, const PassOptions *options)
 {
+    Node **verified = NULL;
+
     graph_collect(g);
     for (int i = 0; i < COUNT(passes); i++) {
         if (passes[i].run)
@@ -33,7 +35,9 @@ Program *passes_run(Graph *g, const PassOptions *options)
             graph_dump(&w, g);
             options->dump(options->dump_context, i, passes[i].name, writer_text(&w));
         }
-        graph_verify(g, passes[i].name);
+        if (g->nodes.items != verified)
+            graph_verify(g, passes[i].name);
+        verified = g->nodes.items;
     }
     return fuse(g, options);
 }

@@ -100,7 +100,7 @@ static void demand_precision(const Node *n, Traits *all)
     const bool passes = all[n->id].precise && !is_heavy(n) && n->op != OP_SCATTER;
 
     if (n->op == OP_SCATTER)
-        all[without_reshape(n->inputs[SCATTER_X])->id].precise = all[n->id].precise = true;
+        all[n->inputs[SCATTER_X]->id].precise = all[n->id].precise = true;
     if (passes || n->op == OP_SORT || n->op == OP_SCAN || node_is_map(n, FN_EQ))
         for (int i = 0; i < n->input_count; i++)
             if (n->inputs[i])

@@ -3,8 +3,11 @@
 
 #include "base/checked.h"
 
-/* One walk over everything in a kernel, which lists its expressions and spells out the rest. */
+#include <string.h>
+
+/* One walk over everything in a kernel, which lists its expressions and can spell it out. */
 typedef struct {
+    bool spells;
     Writer text;
     ExprList expressions;
     Table numbers; /* from an expression's id to its place in the list */
@@ -12,8 +15,14 @@ typedef struct {
 
 static void walk_numbers(Walk *w, const int64_t *numbers, int count)
 {
-    for (int i = 0; i < count; i++)
+    for (int i = 0; w->spells && i < count; i++)
         emit(&w->text, " %" PRId64, numbers[i]);
+}
+
+static void walk_mark(Walk *w, const char *mark)
+{
+    if (w->spells)
+        emit_bytes(&w->text, mark, strlen(mark));
 }
 
 #define WALK(w, ...) walk_numbers(w, (int64_t[]){__VA_ARGS__}, COUNT(((int64_t[]){__VA_ARGS__})))
@@ -24,21 +33,22 @@ static void walk_expr(Walk *w, const Expr *x)
     Arena *a = w->text.arena;
 
     if (!x) {
-        emit(&w->text, " -");
+        walk_mark(w, " -");
         return;
     }
 
     void **number = table_slot(a, &w->numbers, &x->id, sizeof x->id);
     if (*number) {
-        emit(&w->text, " #%d", *(int *)*number);
+        if (w->spells)
+            emit(&w->text, " #%d", *(int *)*number);
         return;
     }
-    emit(&w->text, " (");
+    walk_mark(w, " (");
     WALK(w, x->kind, x->dtype, x->via, expr_attribute(x), x->low, x->high);
     walk_numbers(w, x->factors, x->factors ? x->operand_count : 0);
     for (int i = 0; i < x->operand_count; i++)
         walk_expr(w, x->operands[i]);
-    emit(&w->text, ")");
+    walk_mark(w, ")");
     *number = arena_copy(a, &w->expressions.count, sizeof(int));
     list_push(a, &w->expressions, x);
 }
@@ -93,9 +103,9 @@ static void walk_attention(Walk *w, const Attention *t)
         walk_expr(w, parts[i]);
 }
 
-static Walk walk_kernel(Arena *a, const Kernel *k)
+static Walk walk_kernel(Arena *a, const Kernel *k, bool spells)
 {
-    Walk w = {.text = {.arena = a}};
+    Walk w = {.spells = spells, .text = {.arena = a}};
     const Sequence *s = &k->sequence;
 
     WALK(&w, k->kind, k->args.count);
@@ -125,12 +135,12 @@ static Walk walk_kernel(Arena *a, const Kernel *k)
 
 ExprList kernel_expressions(Arena *a, const Kernel *k)
 {
-    return walk_kernel(a, k).expressions;
+    return walk_kernel(a, k, false).expressions;
 }
 
 const char *kernel_signature(Arena *a, const Kernel *k)
 {
-    return walk_kernel(a, k).text.text;
+    return walk_kernel(a, k, true).text.text;
 }
 
 bool operand_is_early(const Arg *args, const Operand *x)
