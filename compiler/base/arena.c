@@ -9,8 +9,8 @@
 #include <string.h>
 
 /* With 0, every allocation is a block of its own, so that a sanitizer sees its bounds. */
-#ifndef BLOCK_BYTES
-#define BLOCK_BYTES (1 << 16)
+#ifndef ARENA_BLOCK_BYTES
+#define ARENA_BLOCK_BYTES (1 << 16)
 #endif
 
 typedef struct Block {
@@ -65,12 +65,12 @@ void *arena_alloc(Arena *a, size_t count, size_t size)
 
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
         fail("out of memory (%zu items of %zu bytes requested)", count, size);
-    if (bytes + 1 > BLOCK_BYTES / 4)
+    if (bytes + 1 > ARENA_BLOCK_BYTES / 4)
         return add_block(a, bytes);
     bytes = bytes ? (bytes + align - 1) / align * align : align;
     if (bytes > a->left) {
-        a->next = add_block(a, BLOCK_BYTES);
-        a->left = BLOCK_BYTES;
+        a->next = add_block(a, ARENA_BLOCK_BYTES);
+        a->left = ARENA_BLOCK_BYTES;
     }
     a->next += bytes;
     a->left -= bytes;

@@ -25,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="to start batches for")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--plan", action="store_true", help="only plan: no kernel is compiled")
+    parser.add_argument("--quick", action="store_true", help="compile C without optimising it")
     parser.add_argument("--show", action="store_true", help="print the models instead")
     return parser.parse_args()
 
@@ -36,6 +37,8 @@ def run_batch(options: argparse.Namespace, first: int, deadline: float) -> tuple
     flags = ("--target", options.target, *(("--arch", options.arch) if options.arch else ()))
     with tempfile.TemporaryDirectory() as folder:
         compiler = Compiler(Path(folder), options.target, flags, {"INGOT_THREADS": "1"})
+        if options.quick:
+            compiler.env["CC"] = str(Path(__file__).with_name("quick-cc"))
         campaign = Campaign(compiler, "plan" if options.plan else "check", deadline)
         campaign.run(range(first, min(first + options.batch, options.first + options.count)))
     for failure in campaign.failures:
