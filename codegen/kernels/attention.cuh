@@ -2,8 +2,7 @@
 // time, and the partial results that warps and blocks exchange.
 //
 // The *rows* of a kv head are its queries and the heads that read it, heads innermost, so grouped
-// heads share every load of a key. In a warp, lane l works on rows l / 4 and l / 4 + 8. It loads
-// chunks l % 4, l % 4 + 4, ... of a query, so four lanes cover one *slab* with 16-byte loads.
+// heads share every load of a key. In a warp, lane l works on rows l / 4 and l / 4 + 8.
 #pragma once
 
 #include "block.cuh"
@@ -14,14 +13,7 @@ namespace attention
 
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float HIDDEN = -INFINITY;
-constexpr int SLAB = 32; // the elements that four lanes load together
-
-// Only a `padded` operand has chunks with no address.
-template <class K>
-INGOT_DEVICE uint4 chunk_at(const void *address)
-{
-    return !K::padded || address ? *static_cast<const uint4 *>(address) : uint4{};
-}
+constexpr int SLAB = 32; // the elements that the four lanes of a row move with 16 bytes each
 
 // The rows that a block works on.
 template <class K>
@@ -30,7 +22,6 @@ struct Tile {
     static constexpr int group = K::heads / K::kv_heads;
     static constexpr Index rows = Index(K::queries) * group;
     static constexpr Index count = (rows + K::tile_rows - 1) / K::tile_rows;
-    static constexpr int slabs = (K::size + SLAB - 1) / SLAB;
 
     Index batch, kv_head, first;
     Index length, offset;
@@ -166,30 +157,10 @@ INGOT_DEVICE float finite_peak(float peak)
 template <class K, int columns>
 struct Softmax {
     using Element = typename K::Element;
-    static constexpr int slabs = Tile<K>::slabs;
 
-    uint32_t query[2 * slabs][4];
     float peak[2] = {HIDDEN, HIDDEN};
     float total[2] = {};             // of this lane's weights
     float sums[columns / 8][4] = {}; // of values, times their weights
-
-    INGOT_DEVICE void load_queries(const K &k, const Tile<K> &tile, int first_row)
-    {
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int i = 0; i < 2 * slabs; i++) {
-            const int row = first_row + lane / 4 + i / slabs * 8, chunk = i % slabs * 4 + lane % 4;
-            const bool wanted = chunk < K::q_chunks && i / slabs * 8 < Tile<K>::rows;
-            const uint4 v =
-                wanted
-                    ? chunk_at<K>(k.q_address(tile.batch, tile.head(row), tile.query(row), chunk))
-                    : uint4{};
-            uint32_t(&low)[4] = query[i % slabs * 2], (&high)[4] = query[i % slabs * 2 + 1];
-
-            low[i / slabs] = v.x, low[i / slabs + 2] = v.y;
-            high[i / slabs] = v.z, high[i / slabs + 2] = v.w;
-        }
-    }
 
     // Turns scores into weights, laid out as the first operand of a product with the values, and
     // brings what has been summed so far to their peak. When `first`, nothing has.

@@ -14,6 +14,13 @@
 namespace attention
 {
 
+// Only a `padded` operand has chunks with no address.
+template <class K>
+INGOT_DEVICE uint4 chunk_at(const void *address)
+{
+    return !K::padded || address ? *static_cast<const uint4 *>(address) : uint4{};
+}
+
 // One row's result over some of the keys, in shared memory. The odd size in 16-byte units spreads
 // neighbouring rows over the banks.
 template <int columns>
@@ -57,7 +64,7 @@ struct Split {
     using Index = typename K::Index;
     using Part = Partial<K::tile_values>;
     static constexpr int warps = K::warps, row_tiles = K::tile_rows / 16;
-    static constexpr int key_tiles = K::warp_keys / 8, slabs = Tile<K>::slabs;
+    static constexpr int key_tiles = K::warp_keys / 8, slabs = (K::size + SLAB - 1) / SLAB;
     static constexpr int value_slabs = K::tile_values / SLAB;
     static constexpr int value_tiles = (K::value_size + K::tile_values - 1) / K::tile_values;
     static constexpr int pass_keys = K::splits * warps * K::warp_keys;
@@ -81,9 +88,29 @@ struct Split {
 
     Softmax<K, K::tile_values> softmax[row_tiles];
     Adjustment<K, K::warp_keys> adjustment[row_tiles];
+    uint32_t queries[row_tiles][2 * slabs][4];
     uint4 keys[key_tiles][slabs], values[key_tiles][value_slabs];
 
     INGOT_DEVICE explicit Split(const K &kernel) : k(kernel) {}
+
+    // Lane l holds chunks l % 4, l % 4 + 4, ... of each query, key or value.
+    INGOT_DEVICE void load_queries()
+    {
+#pragma unroll
+        for (int i = 0; i < 2 * row_tiles * slabs; i++) {
+            const int band = i / slabs, slab = i % slabs, half = band % 2;
+            const int row = 8 * band + lane / 4, chunk = 4 * slab + lane % 4;
+            auto &fragments = queries[band / 2];
+            uint4 v = {};
+
+            if (chunk < K::q_chunks && 8 * band < live_rows)
+                v = chunk_at<K>(k.q_address(tile.batch, tile.head(row), tile.query(row), chunk));
+            fragments[2 * slab][half] = v.x;
+            fragments[2 * slab][half + 2] = v.y;
+            fragments[2 * slab + 1][half] = v.z;
+            fragments[2 * slab + 1][half + 2] = v.w;
+        }
+    }
 
     // These call f(registers, address) for each of a lane's chunks of the keys below `end`.
     template <class F>
@@ -179,7 +206,7 @@ struct Split {
             for (int i = 0; i < 2 * slabs * key_tiles; i++) {
                 const int step = i / key_tiles;
                 const uint4 &key = keys[i % key_tiles][step / 2];
-                mma<typename K::Element>(scores[r][i % key_tiles], softmax[r].query[step],
+                mma<typename K::Element>(scores[r][i % key_tiles], queries[r][step],
                                          step % 2 ? key.z : key.x, step % 2 ? key.w : key.y);
             }
             adjustment[r].apply(scores[r], tile, 16 * r, first,
@@ -298,7 +325,7 @@ struct Split {
         using Element = typename K::Element;
 #pragma unroll
         for (int i = 0; i < row_tiles * slabs * 8; i++) {
-            uint32_t &word = softmax[i / (slabs * 8)].query[i / 4 % (2 * slabs)][i % 4];
+            uint32_t &word = queries[i / (slabs * 8)][i / 4 % (2 * slabs)][i % 4];
             word = mul2<Element>(word, pack2<Element>(1, 1));
         }
     }
@@ -308,9 +335,7 @@ struct Split {
     {
         if constexpr (!K::eager)
             tile.load_bounds(k);
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            softmax[r].load_queries(k, tile, 16 * r);
+        load_queries();
         load_keys(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
         load_values(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
         if constexpr (K::eager)

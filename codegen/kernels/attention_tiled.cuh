@@ -27,29 +27,35 @@ INGOT_DEVICE void transpose_words(uint32_t &w0, uint32_t &w1, uint32_t &w2, uint
     exchange(w1, w3, 2);
 }
 
-// Keys or values in shared memory: panels 128 bytes wide, whose chunks are swizzled as wgmma wants.
-template <int keys, int size>
+// Rows in shared memory: panels 128 bytes wide, whose chunks are swizzled as wgmma wants.
+template <int rows, int size>
 struct Panels {
-    static constexpr int steps = (size + 15) / 16, panel_bytes = keys * 128;
+    static constexpr int steps = (size + 15) / 16, panel_bytes = rows * 128;
     static constexpr int bytes = (size + 63) / 64 * panel_bytes;
 
     uint32_t base;
 
-    INGOT_DEVICE uint32_t at(unsigned key, unsigned chunk) const
+    INGOT_DEVICE uint32_t at(unsigned row, unsigned chunk) const
     {
-        return base + chunk / 8 * panel_bytes + key * 128 + (chunk % 8 ^ key % 8) * 16;
+        return base + chunk / 8 * panel_bytes + row * 128 + (chunk % 8 ^ row % 8) * 16;
     }
 
-    // Starts to copy the keys from `first`, with zeros from `end` on and past their size.
-    template <class K, class Index, class Address>
-    INGOT_DEVICE void request(Index first, Index end, Address address) const
+    // For wgmma, from a row that is a multiple of 8.
+    INGOT_DEVICE uint64_t descriptor(unsigned row, unsigned chunk) const
     {
-        each_item<K, keys * 2 * steps, 16>([&](unsigned item) {
-            const int key = item / (2 * steps), chunk = item % (2 * steps);
-            const bool wanted = first + key < end && chunk < size / 8;
-            const void *from = wanted ? address(first + key, chunk) : nullptr;
+        return wgmma_descriptor(base, 1024, panel_bytes) + Panels{0}.at(row, chunk) / 16;
+    }
 
-            cp_async(at(key, chunk), from, K::padded ? from != nullptr : wanted);
+    // Starts to copy the first `count` rows, with zeros for the others and past their size.
+    template <class K, class Index, class Address>
+    INGOT_DEVICE void request(Index count, Address address) const
+    {
+        each_item<K, rows * 2 * steps, 16>([&](unsigned item) {
+            const int row = item / (2 * steps), chunk = item % (2 * steps);
+            const bool wanted = row < count && chunk < size / 8;
+            const void *from = wanted ? address(row, chunk) : nullptr;
+
+            cp_async(at(row, chunk), from, K::padded ? from != nullptr : wanted);
         });
     }
 };
@@ -58,24 +64,33 @@ template <class K>
 struct Tiled {
     using Index = typename K::Index;
     using Element = typename K::Element;
+    using Queries = Panels<K::tile_rows, K::size>;
     using Keys = Panels<K::tile_keys, K::size>;
     using Values = Panels<K::tile_keys, K::value_size>;
     static constexpr int warp_rows = K::tile_rows / K::warps, row_tiles = warp_rows / 16;
     static constexpr int key_tiles = K::tile_keys / 8;
-    static constexpr int columns = (K::value_size + SLAB - 1) / SLAB * SLAB;
+    // Columns past the values' size hold anything, and are not stored.
+    static constexpr int unit = K::warpgroups ? 64 : SLAB;
+    static constexpr int columns = (K::value_size + unit - 1) / unit * unit;
+    // The warps that multiply together must agree on when to stop.
+    static constexpr int team_rows = K::warpgroups ? 64 : warp_rows;
     using Scores = float[row_tiles][key_tiles][4];
     using Weights = uint32_t[row_tiles][key_tiles / 2][4];
 
     const K &k;
     const int lane = threadIdx.x % 32, warp = warp_index<K>(), first_row = warp * warp_rows;
+    const int team_row = unsigned(first_row) / team_rows * team_rows;
     Tile<K> tile{blockIdx.x};
     Softmax<K, columns> softmax[row_tiles];
+    Adjustment<K, K::tile_keys> adjustment[row_tiles];
 
     INGOT_DEVICE explicit Tiled(const K &kernel) : k(kernel) {}
 
+    INGOT_DEVICE static Queries queries() { return {shared_address(shared_memory())}; }
+
     INGOT_DEVICE static Keys keys_of(unsigned step)
     {
-        return {shared_address(shared_memory()) + step % K::stages * (Keys::bytes + Values::bytes)};
+        return {queries().base + Queries::bytes + step % K::stages * (Keys::bytes + Values::bytes)};
     }
 
     INGOT_DEVICE static Values values_of(unsigned step)
@@ -88,28 +103,25 @@ struct Tiled {
         const Index first = step * K::tile_keys;
 
         if (first < end) {
-            keys_of(step).template request<K>(first, end, [&](Index key, int chunk) {
-                return k.k_address(tile.batch, tile.kv_head, key, chunk);
+            keys_of(step).template request<K>(end - first, [&](int key, int chunk) {
+                return k.k_address(tile.batch, tile.kv_head, first + key, chunk);
             });
-            values_of(step).template request<K>(first, end, [&](Index key, int chunk) {
-                return k.v_address(tile.batch, tile.kv_head, key, chunk);
+            values_of(step).template request<K>(end - first, [&](int key, int chunk) {
+                return k.v_address(tile.batch, tile.kv_head, first + key, chunk);
             });
         }
         cp_async_commit();
     }
 
-    // Keys come out of shared memory in their own order, which the queries must then take too.
-    INGOT_DEVICE void order_queries()
+    INGOT_DEVICE void load_adjustments(Index first)
     {
 #pragma unroll
-        for (int i = 0; i < row_tiles * Tile<K>::slabs * 2; i++) {
-            auto &query = softmax[i / 2 / Tile<K>::slabs].query;
-            const int step = i / 2 % Tile<K>::slabs * 2, half = i % 2;
-            transpose_words(query[step][half], query[step][half + 2], query[step + 1][half],
-                            query[step + 1][half + 2]);
-        }
+        for (int r = 0; r < row_tiles; r++)
+            adjustment[r].load(k, tile, first_row + 16 * r, first);
     }
 
+    // The queries stay in shared memory. CUDA 13.0's assembler overwrites a register operand of
+    // wgmma that has to outlive a turn of the loop.
     INGOT_DEVICE void score(Keys keys, Scores &scores) const
     {
         if constexpr (K::warpgroups) {
@@ -117,23 +129,32 @@ struct Tiled {
             wgmma_fence();
 #pragma unroll
             for (int step = 0; step < Keys::steps; step++)
-                wgmma<Element, K::tile_keys>(flat, softmax[0].query[step],
-                                             wgmma_descriptor(keys.at(0, 2 * step)), step > 0);
+                wgmma<Element, K::tile_keys>(flat, queries().descriptor(team_row, 2 * step),
+                                             keys.descriptor(0, 2 * step), step > 0);
             wgmma_commit();
             wgmma_wait<0>();
             keep(flat);
         } else {
 #pragma unroll
-            for (int i = 0; i < Keys::steps * key_tiles; i += 2) {
-                const int step = i / key_tiles, part = i % key_tiles;
-                uint32_t b[4];
+            for (int step = 0; step < Keys::steps; step++)
+                score_step(keys, step, scores);
+        }
+    }
 
-                ldmatrix(b, keys.at(8 * part + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+    INGOT_DEVICE void score_step(Keys keys, int step, Scores &scores) const
+    {
+        uint32_t a[row_tiles][4], b[4];
+
 #pragma unroll
-                for (int r = 0; r < row_tiles; r++) {
-                    mma<Element>(scores[r][part], softmax[r].query[step], b[0], b[1]);
-                    mma<Element>(scores[r][part + 1], softmax[r].query[step], b[2], b[3]);
-                }
+        for (int r = 0; r < row_tiles; r++)
+            ldmatrix(a[r], queries().at(first_row + 16 * r + lane % 16, 2 * step + lane / 16));
+#pragma unroll
+        for (int part = 0; part < key_tiles; part += 2) {
+            ldmatrix(b, keys.at(8 * part + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+#pragma unroll
+            for (int r = 0; r < row_tiles; r++) {
+                mma<Element>(scores[r][part], a[r], b[0], b[1]);
+                mma<Element>(scores[r][part + 1], a[r], b[2], b[3]);
             }
         }
     }
@@ -147,9 +168,8 @@ struct Tiled {
             wgmma_fence();
 #pragma unroll
             for (int step = 0; step < key_tiles / 2; step++)
-                wgmma<Element, columns, true>(
-                    flat, weights[0][step],
-                    wgmma_descriptor(values.at(16 * step, 0), 1024, Values::panel_bytes));
+                wgmma<Element, columns, true>(flat, weights[0][step],
+                                              values.descriptor(16 * step, 0));
             wgmma_commit();
             wgmma_wait<0>();
             keep(flat);
@@ -172,13 +192,9 @@ struct Tiled {
     INGOT_DEVICE void pass(Index step)
     {
         const Index first = step * K::tile_keys;
-        Adjustment<K, K::tile_keys> adjustment[row_tiles];
         Scores scores = {};
         Weights weights;
 
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            adjustment[r].load(k, tile, first_row + 16 * r, first);
         score(keys_of(step), scores);
 #pragma unroll
         for (int r = 0; r < row_tiles; r++) {
@@ -186,6 +202,8 @@ struct Tiled {
             adjustment[r].apply(scores[r], tile, row, first, first + K::tile_keys <= tile.end(row));
             softmax[r].weigh(scores[r], weights[r], K::keys <= K::tile_keys);
         }
+        if constexpr (K::keys > K::tile_keys)
+            load_adjustments(first + K::tile_keys);
         add_values(values_of(step), weights);
     }
 
@@ -218,7 +236,7 @@ struct Tiled {
         for (int i = 0; i < 2 * row_tiles; i++) {
             const float factor = normalizer(softmax[i / 2].row_total(i % 2));
 #pragma unroll
-            for (int slab = 0; slab < columns / SLAB; slab++) {
+            for (int slab = 0; slab * SLAB < K::value_size; slab++) {
                 float pairs[4][2];
 #pragma unroll
                 for (int j = 0; j < 8; j++)
@@ -231,23 +249,19 @@ struct Tiled {
 
     INGOT_DEVICE void run()
     {
-        // The warps that multiply together must agree on when to stop.
-        constexpr int team_rows = K::warpgroups ? 64 : warp_rows;
-        const int team = first_row / team_rows * team_rows;
-
         grid_trigger();
         grid_wait();
         tile.load_bounds(k);
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            softmax[r].load_queries(k, tile, first_row + 16 * r);
+        queries().template request<K>(K::tile_rows, [&](int row, int chunk) {
+            return k.q_address(tile.batch, tile.head(row), tile.query(row), chunk);
+        });
 
         const Index end = tile.end(K::tile_rows - 1);
-        const Index own_end = tile.has(team) ? tile.end(team + team_rows - 1) : 0;
+        const Index own_end = tile.has(team_row) ? tile.end(team_row + team_rows - 1) : 0;
 #pragma unroll
         for (int step = 0; step < K::stages - 1; step++)
             request(step, end);
-        order_queries();
+        load_adjustments(0);
 #pragma unroll 1
         for (Index step = 0; step * K::tile_keys < end; step++) {
             cp_async_wait<K::stages - 2>();
@@ -258,6 +272,7 @@ struct Tiled {
             if (step * K::tile_keys < own_end)
                 pass(step);
         }
+        cp_async_wait<0>(); // the queries, if there was no key
         store();
     }
 };

@@ -63,9 +63,11 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
     const double arithmetic = c.tile_rows * c.warp_keys * key_bytes * 1.2e-6;
     const double latency = passes * (0.35 + arithmetic) + (c.splits > 1 ? 0.35 : 0) +
                            (at->length && !c.eager ? 0.4 : 0);
+    /* Blocks that start early crowd onto whichever processors are free. */
+    const double crowd = at->length ? 1 : fmin(4, 1 + 2 * blocks / m->processors);
     const double traffic =
-        load * (keys / c.splits * key_bytes / 80e3 + shared_bytes(at, c) / 100e3 +
-                passes * arithmetic * (c.warps / 4.0 - 0.5));
+        fmax(load, crowd) * (keys / c.splits * key_bytes / 80e3 + shared_bytes(at, c) / 100e3 +
+                             passes * arithmetic * (c.warps / 4.0 - 0.5));
     const double memory =
         (double)(at->batch * at->kv_heads * (at->size + at->value_size)) * 2 * keys;
 

@@ -15,18 +15,18 @@ typedef struct {
 
 static int64_t registers(const Attention *at, Choice c)
 {
-    const int64_t per_tile = attention_slabs(at) * 8 +
-                             round_up(at->value_size, ATTENTION_SLAB) / 2 + c.tile_keys / 2 +
-                             attention_adjustment_registers(at, c.tile_keys);
+    const int64_t per_tile = round_up(at->value_size, c.warpgroups ? 64 : ATTENTION_SLAB) / 2 +
+                             c.tile_keys / 2 + attention_adjustment_registers(at, c.tile_keys);
 
     return 44 + c.tile_rows / c.warps / 16 * per_tile;
 }
 
 static int shared_bytes(const Attention *at, Choice c)
 {
+    const int64_t queries = 2 * c.tile_rows * round_up(at->size, 64);
     const int64_t stage = 2 * c.tile_keys * (round_up(at->size, 64) + round_up(at->value_size, 64));
 
-    return (int)(min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage);
+    return (int)(queries + min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage);
 }
 
 static int resident_blocks(const Machine *m, const Attention *at, Choice c)
@@ -52,7 +52,7 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
                         fmin(1, 0.4 + resident * c.tile_rows / 320);
     const double step = flops / rate + c.tile_keys * sizes * 2 / (c.stages > 2 ? 400e3 : 300e3);
 
-    return 1.0 + ceil(load / resident) * 0.9 + load * steps * step;
+    return 0.8 + ceil(load / resident) * 0.7 + load * steps * step * (load > 1 ? 1 : 0.8);
 }
 
 static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)
@@ -76,7 +76,8 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         {64, 4, 64, 2, false},  {64, 4, 64, 3, false},  {128, 4, 64, 3, false},
         {128, 8, 64, 2, false}, {128, 8, 64, 3, false}, {32, 2, 64, 3, false},
         {64, 4, 64, 2, true},   {64, 4, 64, 3, true},   {64, 4, 128, 2, true},
-        {128, 8, 64, 2, true},  {128, 8, 64, 3, true},  {128, 8, 128, 2, true},
+        {64, 4, 128, 3, true},  {128, 8, 64, 2, true},  {128, 8, 64, 3, true},
+        {128, 8, 128, 2, true},
     };
     const Attention *at = &k->attention;
 
@@ -87,8 +88,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         const Choice c = choices[i];
 
         if (attention_rows(at) > c.tile_rows / 2 && registers(at, c) <= MAX_REGISTERS &&
-            shared_bytes(at, c) <= m->shared_bytes &&
-            (!c.warpgroups || (m->wgmma && at->value_size % 64 == 0)))
+            shared_bytes(at, c) <= m->shared_bytes && (!c.warpgroups || m->wgmma))
             offer(a, m, k, c, list);
     }
 }
