@@ -1,6 +1,8 @@
 /* Built-in functions on values known while compiling, and those that read weights or report. */
 #include "lang/builtin.h"
 
+#include "base/checked.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -111,6 +113,13 @@ static Value builtin_range(Interp *in, const Value *arguments)
     return value_range(in, start, stop, value_to_int(in, arguments[2], "'step'"));
 }
 
+static Value builtin_axis_index(Interp *in, const Value *arguments)
+{
+    const int64_t rank = value_to_int(in, arguments[1], "'rank'");
+
+    return value_int(value_to_axis(in, arguments[0], (int)max64(0, min64(rank, MAX_LIST_ITEMS))));
+}
+
 static const char *format_text(Interp *in, Value pattern, const Sequence *values)
 {
     const char *text = value_to_string(in, pattern, "a message");
@@ -189,8 +198,9 @@ static Value builtin_highest(Interp *in, const Value *arguments)
 }
 
 const Builtin general_builtins[] = {
-    HANDLER(param),   HANDLER(exists), HANDLER(ignore),        HANDLER(shape), HANDLER(len),
-    HANDLER(kind),    HANDLER(tolist), HANDLER(is_known),      HANDLER(int),   HANDLER(float),
-    HANDLER(range),   HANDLER(format), HANDLER(print),         HANDLER(warn),  HANDLER(require),
+    HANDLER(param),   HANDLER(exists), HANDLER(ignore),        HANDLER(shape),
+    HANDLER(len),     HANDLER(kind),   HANDLER(tolist),        HANDLER(is_known),
+    HANDLER(int),     HANDLER(float),  HANDLER(range),         HANDLER(axis_index),
+    HANDLER(format),  HANDLER(print),  HANDLER(warn),          HANDLER(require),
     HANDLER(highest), HANDLER(lowest), {NULL, NULL, FN_COUNT},
 };

@@ -28,19 +28,19 @@ static const Builtin *find_builtin(const Builtin *table, const char *name)
 
 static void check_parameters(Interp *in, const Ast *parameters)
 {
-    Table seen = {0};
+    Scope *seen = scope_create(in, NULL);
 
-    interp_charge(in, 4 * parameters->children.count);
+    interp_charge(in, parameters->children.count);
     for (int i = 0; i < parameters->children.count; i++) {
         const Ast *p = ast_child(parameters, i);
-        void **slot = table_slot_name(in->arena, &seen, p->text);
 
-        if (*slot)
+        if (scope_own(seen, p->text))
             fail_at(interp_locate(in, p), "there are two parameters named '%s'", p->text);
         if (p->kind == AST_PARAMETER && ast_child(p, PARAMETER_LABEL))
             fail_at(interp_locate(in, p), "only an entry's inputs and outputs have quoted names");
-        *slot = in;
+        scope_define(in, seen, p->text, value_none());
     }
+    scope_release(in, seen);
 }
 
 Value function_define(Interp *in, const Ast *n)
@@ -49,6 +49,7 @@ Value function_define(Interp *in, const Ast *n)
 
     check_parameters(in, ast_child(n, ROUTINE_PARAMETERS));
     *f = (Function){.ast = n, .source = in->frame->source, .scope = in->frame->scope};
+    f->scope->captured = true;
     if (!ast_child(n, ROUTINE_BODY)) {
         if (!f->source->library)
             fail_at(interp_locate(in, n), "only the standard library declares built-in functions");
@@ -158,9 +159,7 @@ static void bind_parameters(Interp *in, const Call *call, Value *values, const b
             scope_define(in, in->frame->scope, p->text, values[i]);
         }
         if (type && !(fallback && values[i].kind == VALUE_NONE))
-            pattern_match(in, type, values[i],
-                          arena_format(in->arena, "'%s' of '%s'", p->text, f->ast->text),
-                          call->site);
+            pattern_match(in, type, values[i], (Subject){p->text, f->ast->text, call->site});
     }
 }
 
@@ -179,7 +178,7 @@ static void check_results(Interp *in, const Function *f)
                 value_description(in, result));
     for (int i = 0; i < count; i++)
         pattern_match(in, ast_child(types, i), count > 1 ? result.list->items[i] : result,
-                      arena_format(in->arena, "the result of '%s'", f->ast->text), loc);
+                      (Subject){NULL, f->ast->text, loc});
 }
 
 static Value invoke(Interp *in, const Call *call)
@@ -207,6 +206,7 @@ static Value invoke(Interp *in, const Call *call)
         execute(in, ast_child(f->ast, ROUTINE_BODY));
         check_results(in, f);
     }
+    scope_release(in, frame.scope);
     in->frame = caller;
     in->graph->loc = call->site;
 
@@ -236,7 +236,7 @@ static Value past_variables(Interp *in, const Ast *n, Value callee)
     if (n->kind != AST_NAME && n->kind != AST_FIELD)
         return callee;
     for (const Scope *scope = in->frame->scope; scope; scope = scope->parent) {
-        Binding *b = table_get_name(&scope->by_name, n->text);
+        Binding *b = scope_own(scope, n->text);
 
         if (b && b->declaration.ast && b->declaration.ast->kind == AST_FUNCTION)
             return binding_value(in, b);

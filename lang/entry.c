@@ -22,7 +22,7 @@ static void declare_input(Interp *in, const Ast *input)
     const Port port = pattern_port(in, ast_child(input, PARAMETER_TYPE), name, in->graph->loc);
     Node *x = build_input(in->graph, in->entry->index, name, port.dtype, port.shape);
 
-    if (table_get_name(&in->frame->scope->by_name, input->text))
+    if (scope_own(in->frame->scope, input->text))
         interp_fail(in, "two inputs are known as '%s'; rename one with 'as'", input->text);
     scope_define(in, in->frame->scope, input->text, value_tensor(x));
 }
@@ -63,7 +63,7 @@ static void declare_output(Interp *in, const Ast *output, Value v, const Loc *re
 
     Node *x = value_to_stored(in, v, t, what);
     if (type)
-        pattern_match(in, type, value_tensor(x), what, returned);
+        pattern_match(in, type, value_tensor(x), (Subject){name, in->frame->function, returned});
     in->graph->loc = declared;
     build_output(in->graph, in->entry->index, name, x);
 }

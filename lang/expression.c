@@ -54,6 +54,7 @@ static Value eval_comprehension(Interp *in, const Ast *n)
         if (!filter || eval_truth(in, filter))
             eval_item(in, ast_child(n, 0), &items);
     }
+    scope_release(in, in->frame->scope);
     in->frame->scope = outer;
     interp_locate(in, n);
     return value_list(in, items.items, items.count);

@@ -1,6 +1,10 @@
 /* The interpreter's place, its limits, and names. */
 #include "lang/interp.h"
 
+#include <string.h>
+
+enum { FEW_BINDINGS = 24 }; /* are searched in order */
+
 const Loc *interp_locate(Interp *in, const Ast *n)
 {
     Loc *loc = arena_new(in->arena, Loc);
@@ -31,26 +35,39 @@ void interp_descend(Interp *in, const Ast *n)
 
 Scope *scope_create(Interp *in, Scope *parent)
 {
-    Scope *scope = arena_new(in->arena, Scope);
+    Scope *scope = in->spare_scopes;
 
-    interp_charge(in, 4);
-    scope->parent = parent;
+    if (scope) {
+        in->spare_scopes = scope->parent;
+    } else {
+        interp_charge(in, 4);
+        scope = arena_new(in->arena, Scope);
+    }
+    *scope = (Scope){.parent = parent};
     return scope;
 }
 
-Binding *scope_define(Interp *in, Scope *scope, const char *name, Value value)
+void scope_release(Interp *in, Scope *scope)
 {
-    void **slot = table_slot_name(in->arena, &scope->by_name, name);
-    Binding *b = *slot;
-
-    if (!b) {
-        interp_charge(in, 4);
-        b = *slot = arena_new(in->arena, Binding);
-        b->name = name;
-        b->older = scope->newest;
-        scope->newest = b;
+    if (scope->captured)
+        return;
+    for (Binding *b = scope->newest, *older; b; b = older) {
+        older = b->older;
+        b->older = in->spare_bindings;
+        in->spare_bindings = b;
     }
-    b->value = value;
+    scope->parent = in->spare_scopes;
+    in->spare_scopes = scope;
+}
+
+Binding *scope_own(const Scope *scope, const char *name)
+{
+    if (scope->count > FEW_BINDINGS)
+        return table_get_name(&scope->by_name, name);
+
+    Binding *b = scope->newest;
+    while (b && (*b->name != *name || strcmp(b->name, name) != 0))
+        b = b->older;
     return b;
 }
 
@@ -59,7 +76,37 @@ Binding *scope_find(const Scope *scope, const char *name)
     Binding *b = NULL;
 
     for (; scope && !b; scope = scope->parent)
-        b = table_get_name(&scope->by_name, name);
+        b = scope_own(scope, name);
+    return b;
+}
+
+static Binding *add_binding(Interp *in, Scope *scope, const char *name)
+{
+    Binding *b = in->spare_bindings;
+
+    if (b) {
+        in->spare_bindings = b->older;
+    } else {
+        interp_charge(in, 4);
+        b = arena_new(in->arena, Binding);
+    }
+    *b = (Binding){.name = name, .older = scope->newest};
+    scope->newest = b;
+    scope->count++;
+    for (Binding *next = b; scope->count > FEW_BINDINGS && (int)scope->by_name.count < scope->count;
+         next = next->older) {
+        interp_charge(in, 4);
+        *table_slot_name(in->arena, &scope->by_name, next->name) = next;
+    }
+    return b;
+}
+
+Binding *scope_define(Interp *in, Scope *scope, const char *name, Value value)
+{
+    Binding *b = scope_own(scope, name);
+
+    b = b ? b : add_binding(in, scope, name);
+    b->value = value;
     return b;
 }
 

@@ -9,9 +9,11 @@
 #include "lang/value.h"
 
 typedef struct Scope {
-    Table by_name;
     struct Binding *newest;
+    int count;
+    Table by_name; /* only once there are many */
     struct Scope *parent;
+    bool captured; /* by a nested function, so it may outlive its call */
 } Scope;
 
 /* A file that has been loaded. */
@@ -77,6 +79,8 @@ struct Interp {
     List(Declaration) declarations; /* of the model's files, in order */
     Table ignored;                  /* paths of weights that are left unread on purpose */
 
+    Scope *spare_scopes; /* of calls that have ended, for reuse */
+    Binding *spare_bindings;
     int64_t steps;
     int depth; /* of expressions and statements in progress */
 };
@@ -89,7 +93,9 @@ void interp_descend(Interp *in, const Ast *n); /* the caller restores `depth` */
 
 Scope *scope_create(Interp *in, Scope *parent);
 Binding *scope_define(Interp *in, Scope *scope, const char *name, Value value);
-Binding *scope_find(const Scope *scope, const char *name); /* outwards; NULL when there is none */
+void scope_release(Interp *in, Scope *scope);              /* unless it is captured */
+Binding *scope_own(const Scope *scope, const char *name);  /* NULL when there is none */
+Binding *scope_find(const Scope *scope, const char *name); /* likewise, but looks outwards */
 Value binding_value(Interp *in, Binding *b);
 Value interp_lookup(Interp *in, const Ast *name);
 
@@ -113,11 +119,18 @@ void assign_local(Interp *in, const Ast *target, Value v); /* hides a state of t
 
 /* Functions (call.c). */
 Value function_define(Interp *in, const Ast *n);
-Value call_expression(Interp *in, const Ast *call);
+Value call_expression(Interp *in, const Ast *n);
 Value call_library(Interp *in, const char *name, Value a, Value b);
 
+/* What a type is matched against, for an error: "'x' of 'relu'". */
+typedef struct {
+    const char *name;  /* of a parameter or an output; NULL for a result */
+    const char *owner; /* the function or the entry */
+    const Loc *loc;
+} Subject;
+
 /* Types in signatures (pattern.c). Matching binds the names that are still free. */
-void pattern_match(Interp *in, const Ast *type, Value v, const char *what, const Loc *blame);
+void pattern_match(Interp *in, const Ast *type, Value v, Subject subject);
 DType pattern_dtype(Interp *in, const Ast *type); /* DT_NONE if it gives only a shape */
 Port pattern_port(Interp *in, const Ast *type, const char *name, const Loc *loc);
 

@@ -47,7 +47,7 @@ static bool imports(const Module *outer, const Module *m)
 
 static void declare(Interp *in, Declaration d, const char *name)
 {
-    const Binding *earlier = table_get_name(&d.module->scope->by_name, name);
+    const Binding *earlier = scope_own(d.module->scope, name);
 
     if (!earlier) {
         scope_define(in, d.module->scope, name, value_none())->declaration = d;

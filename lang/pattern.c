@@ -133,23 +133,31 @@ static ValueKind named_kind(const Ast *type)
     return kind;
 }
 
-void pattern_match(Interp *in, const Ast *type, Value v, const char *what, const Loc *blame)
+static const char *subject_text(Interp *in, Subject s)
+{
+    return s.name ? arena_format(in->arena, "'%s' of '%s'", s.name, s.owner)
+                  : arena_format(in->arena, "the result of '%s'", s.owner);
+}
+
+void pattern_match(Interp *in, const Ast *type, Value v, Subject subject)
 {
     const Ast *element = element_part(type), *sizes = shape_part(type);
     const ValueKind kind = named_kind(type);
 
-    in->graph->loc = blame;
+    in->graph->loc = subject.loc;
     if (v.kind == kind || (kind == VALUE_FLOAT && v.kind == VALUE_INT))
         return;
     if (kind != VALUE_KINDS && kind != VALUE_BOOL)
-        value_refuse(in, v, what, arena_format(in->arena, "of type %s", type->text));
+        value_refuse(in, v, subject_text(in, subject),
+                     arena_format(in->arena, "of type %s", type->text));
     if (v.kind != VALUE_TENSOR)
-        value_refuse(in, v, what, "a tensor");
+        value_refuse(in, v, subject_text(in, subject), "a tensor");
     if (!sizes)
         pattern_dtype(in, type); /* a lone name is never bound, so a misspelt one is caught */
     if ((element && !match_part(in, element, value_type(v.tensor->dtype))) ||
         (sizes && !match_shape(in, sizes, v.tensor->shape)))
-        fail_at(blame, "%s must be %s, but is %s", what, pattern_text(in, type), value_text(in, v));
+        fail_at(subject.loc, "%s must be %s, but is %s", subject_text(in, subject),
+                pattern_text(in, type), value_text(in, v));
 }
 
 DType pattern_dtype(Interp *in, const Ast *type)

@@ -52,6 +52,20 @@ static Node *combined_operand(Interp *in, Value v, Fn combine)
                : x;
 }
 
+/* Counts the listed axes from the front, and gives them as a set too. */
+static unsigned resolve_axes(Interp *in, Shape listed, int rank, int *axes)
+{
+    unsigned set = 0;
+
+    for (int i = 0; i < listed.rank; i++) {
+        axes[i] = value_to_axis(in, value_int(listed.dims[i]), rank);
+        if (set >> axes[i] & 1)
+            interp_fail(in, "axis %d is listed twice", axes[i]);
+        set |= 1u << axes[i];
+    }
+    return set;
+}
+
 /* Making and converting. */
 
 static Value builtin_tensor(Interp *in, const Value *arguments)
@@ -126,18 +140,28 @@ static Value builtin_reshape(Interp *in, const Value *arguments)
     return value_tensor(build_reshape(in->graph, x, shape));
 }
 
+static Value builtin_unsqueeze(Interp *in, const Value *arguments)
+{
+    Node *x = tensor(in, arguments[0], "'x'");
+    const Shape listed = value_to_dims(in, arguments[1], "an axis");
+    const int rank = x->shape.rank + listed.rank;
+    int axes[MAX_RANK];
+    const unsigned added = resolve_axes(in, listed, rank, axes);
+    Shape shape = {0};
+
+    for (int axis = 0, old = 0; axis < rank; axis++)
+        shape_append(in->graph->loc, &shape, added >> axis & 1 ? 1 : x->shape.dims[old++]);
+    return value_tensor(build_reshape(in->graph, x, shape));
+}
+
 static Value builtin_permute(Interp *in, const Value *arguments)
 {
     Node *x = tensor(in, arguments[0], "'x'");
     const Shape axes = listed_dims(in, arguments[1], "an axis");
     int order[MAX_RANK] = {0};
-    unsigned seen = 0;
 
-    for (int i = 0; i < axes.rank; i++) {
-        order[i] = value_to_axis(in, value_int(axes.dims[i]), x->shape.rank);
-        seen |= 1u << order[i];
-    }
-    if (axes.rank != x->shape.rank || seen != (1u << axes.rank) - 1)
+    resolve_axes(in, axes, x->shape.rank, order);
+    if (axes.rank != x->shape.rank)
         interp_fail(in, "the order %s must name each axis of %s once", shape_text(in->arena, axes),
                     value_text(in, value_tensor(x)));
     return value_tensor(build_transpose(in->graph, x, order));
@@ -196,19 +220,13 @@ static Value builtin_reduce(Interp *in, const Value *arguments)
     const Value listed = arguments[2].kind ? arguments[2] : value_range(in, 0, x->shape.rank, 1);
     const Shape written = value_to_dims(in, listed, "an axis");
     const bool keeps = value_to_truth(in, arguments[3]);
-    bool reduced[MAX_RANK] = {0};
     int axes[MAX_RANK];
+    const unsigned reduced = resolve_axes(in, written, x->shape.rank, axes);
     Shape kept = {0};
 
-    for (int i = 0; i < written.rank; i++) {
-        axes[i] = value_to_axis(in, value_int(written.dims[i]), x->shape.rank);
-        if (reduced[axes[i]])
-            interp_fail(in, "axis %d is listed twice", axes[i]);
-        reduced[axes[i]] = true;
-    }
     x = build_reduce_axes(in->graph, combine, x, axes, written.rank);
     for (int axis = 0; axis < x->shape.rank; axis++)
-        if (keeps || !reduced[axis])
+        if (keeps || !(reduced >> axis & 1))
             kept.dims[kept.rank++] = x->shape.dims[axis];
     return value_tensor(build_reshape(in->graph, x, kept));
 }
@@ -399,15 +417,15 @@ static Value builtin_dequantize(Interp *in, const Value *arguments)
     }
 
 const Builtin tensor_builtins[] = {
-    MAP(abs, ABS),       MAP(floor, FLOOR),      MAP(ceil, CEIL),   MAP(round, ROUND),
-    MAP(sqrt, SQRT),     MAP(rsqrt, RSQRT),      MAP(exp, EXP),     MAP(expm1, EXPM1),
-    MAP(log, LOG),       MAP(log1p, LOG1P),      MAP(sin, SIN),     MAP(cos, COS),
-    MAP(tanh, TANH),     MAP(erf, ERF),          MAP(atan2, ATAN2), MAP(maximum, MAX),
-    MAP(minimum, MIN),   MAP(trunc_divide, DIV), MAP(fmod, REM),    HANDLER(tensor),
-    HANDLER(bitcast),    HANDLER(iota),          HANDLER(where),    HANDLER(reshape),
-    HANDLER(permute),    HANDLER(broadcast_to),  HANDLER(slice),    HANDLER(pad_axis),
-    HANDLER(concat),     HANDLER(reduce),        HANDLER(scan),     HANDLER(sort_order),
-    HANDLER(lookup),     HANDLER(put),           HANDLER(einsum),   HANDLER(routed),
-    HANDLER(convolve),   HANDLER(reduce_window), HANDLER(attend),   HANDLER(quantize),
-    HANDLER(dequantize), {NULL, NULL, FN_COUNT},
+    MAP(abs, ABS),       MAP(floor, FLOOR),      MAP(ceil, CEIL),        MAP(round, ROUND),
+    MAP(sqrt, SQRT),     MAP(rsqrt, RSQRT),      MAP(exp, EXP),          MAP(expm1, EXPM1),
+    MAP(log, LOG),       MAP(log1p, LOG1P),      MAP(sin, SIN),          MAP(cos, COS),
+    MAP(tanh, TANH),     MAP(erf, ERF),          MAP(atan2, ATAN2),      MAP(maximum, MAX),
+    MAP(minimum, MIN),   MAP(trunc_divide, DIV), MAP(fmod, REM),         HANDLER(tensor),
+    HANDLER(bitcast),    HANDLER(iota),          HANDLER(where),         HANDLER(reshape),
+    HANDLER(permute),    HANDLER(unsqueeze),     HANDLER(broadcast_to),  HANDLER(slice),
+    HANDLER(pad_axis),   HANDLER(concat),        HANDLER(reduce),        HANDLER(scan),
+    HANDLER(sort_order), HANDLER(lookup),        HANDLER(put),           HANDLER(einsum),
+    HANDLER(routed),     HANDLER(convolve),      HANDLER(reduce_window), HANDLER(attend),
+    HANDLER(quantize),   HANDLER(dequantize),    {NULL, NULL, FN_COUNT},
 };
