@@ -19,6 +19,7 @@ typedef struct {
     const Config *config;         /* may be NULL */
     const Checkpoint *checkpoint; /* may be NULL; else every weight is checked against it */
     DType storage;                /* what `dtype` means in the source */
+    int quantize_bits;            /* of --quantize, or 0; a model may spare a sensitive weight */
 } LangOptions;
 
 /* The collected graph of every entry. */

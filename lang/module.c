@@ -235,6 +235,7 @@ static void define_constants(Interp *in)
         {"inf", value_float(INFINITY)},
         {"nan", value_float(NAN)},
         {"dtype", value_type(in->options->storage ? in->options->storage : DT_F32)},
+        {"quantize_bits", value_int(in->options->quantize_bits)},
         {"weights", path_root()},
         {"config", settings_root(in)},
     };

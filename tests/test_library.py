@@ -119,6 +119,8 @@ def test_reductions_and_products(target):
         cumsum(x > 0, -1)
         sort(x, 1, descending = true) => sort(x, 1, descending=True).values
         argsort(ties) => argsort(ties, stable=True)
+        searchsorted(sort(ties), x[:, 0] + 1) => searchsorted(sort(ties)[0], x[:, 0] + 1)
+        searchsorted(sort(ties), ties, true) => searchsorted(sort(ties)[0], ties, right=True)
         topk(x, 2)[0]
         topk(x, 2, 1, largest = False)[1]
         x @ m

@@ -72,7 +72,7 @@ def ragged_batch(seed, rows, sessions, bound):
     """With ties, both zeros, weights of zero, empty sessions, and NaN in the unused rows."""
     rng = np.random.default_rng(seed)
     lengths = rng.integers(0, bound + 1, sessions).astype(np.int32)
-    predictions = f32(rng.integers(0, 6, rows) / 5 * rng.choice([-1, 1], rows))
+    predictions = f32(rng.choice([0, 0.2, 0.5, 0.50001, 0.50002], rows) * rng.choice([-1, 1], rows))
     labels = f32(rng.random(rows) < 0.3)
     weights = f32(rng.random(rows) * (rng.random(rows) < 0.9))
     for x in (predictions, labels, weights):
@@ -85,13 +85,13 @@ def ragged_batch(seed, rows, sessions, bound):
     }
 
 
-def build_gauc(compiler, rows, sessions, bound):
+def build_gauc(compiler, rows, sessions, bound, *flags):
     sizes = ("-D", f"N={rows}", "-D", f"S={sessions}", "-D", f"MAX_CANDIDATES={bound}")
-    return compiler.build(MODELS / "gauc.ingot", *sizes)
+    return compiler.build(MODELS / "gauc.ingot", *sizes, *flags)
 
 
-def test_gauc_accumulates_as_scikit_learn_does(target):
-    program, state = build_gauc(target, 700, 37, 19), target.fresh("state")
+def test_gauc_accumulates_as_scikit_learn_does_whatever_the_storage(target):
+    program, state = build_gauc(target, 700, 37, 19, "--dtype", "f16"), target.fresh("state")
     areas, flags = [], ["--entry", "update", "--save-state", state]
     for seed in range(2):
         batch = ragged_batch(seed, 700, 37, 19)
@@ -148,7 +148,8 @@ def test_metrics_of_a_batch(target):
         "few": [*keyed, np.nan],
         "many": [*keyed, np.nan],
     }
-    for name, value in target.run(source, {"p": p, "y": y, "w": w, "keys": keys}).items():
+    inputs = {"p": p, "y": y, "w": w, "keys": keys}
+    for name, value in target.run(source, inputs, "--dtype", "f16").items():
         assert_allclose(value, expected[name], atol=1e-6, rtol=0, err_msg=name)
 
 
