@@ -131,7 +131,8 @@ static void emit_boxes(Writer *w, const Kernel *k)
     }
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
-    emit_layer(w, "b", &k->product.b);
+    if (!k->product.layout.bits)
+        emit_layer(w, "b", &k->product.b);
 }
 
 static void emit_product(Writer *w, const Kernel *k)

@@ -90,12 +90,15 @@ def test_products_keep_wide_types(device, rounds):
 
 
 @ROUNDS
-@pytest.mark.parametrize("form", ["int8", "int4:32", "int2:24"])
-def test_quantized_products(device, form, rounds):
-    source = "entry f(x: f32[70, 400]) -> (y) { return linear(weights.a, x, 75) }"
-    for flags, _ in rotations(device, source, "--dtype", "bf16", "--quantize", form, rounds=rounds):
-        assert "70x75x" in str(device.plan(source, *flags)["kernels"])
-        device.check(source, *flags)
+@pytest.mark.parametrize(
+    ("family", "rows", "form"),
+    [("gemm_mma", 70, "int8"), ("gemm_mma", 70, "int2:24"), ("gemm_persistent", 8500, "int4:32")],
+)
+def test_quantized_products(device, family, rows, form, rounds):
+    source = f"entry f(x: f32[{rows}, 400]) -> (y) {{ return linear(weights.a, x, 75) }}"
+    flags = ("--arch", "sm_90a", "--dtype", "bf16", "--quantize", form)
+    for forced, _ in rotations(device, source, *flags, rounds=rounds, family=family):
+        assert f"bf16 {form[:4]}" in device.check(source, *forced)
 
 
 @ROUNDS

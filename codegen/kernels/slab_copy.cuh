@@ -91,7 +91,7 @@ struct PackedSlab {
                 load_chunk<bits>(reinterpret_cast<const uint32_t *>(from) + piece * bits);
             const float2 factors =
                 reinterpret_cast<const float2 *>(from + pieces * piece_bytes)[piece];
-            const float zero = K::has_zeros ? factors.y : middle_code<bits>;
+            const float shift = middle_code<bits> - factors.y;
             const RowScales<K> row = scales_of(k, tile, piece);
 #pragma unroll
             for (int chunk = 0; chunk < 4; chunk++) {
@@ -100,8 +100,11 @@ struct PackedSlab {
                 {
                     const int i = 8 * chunk + lane, within = i % per_word;
                     const uint32_t word = words[i / per_word];
-                    weights[lane] = one_group ? (code_value<bits>(word, within) - zero) * factors.x
-                                              : row.weight(word, column + i - within, within);
+                    const float2 pair = unpack2<f16>(centered_pair<f16, bits>(word, within / 2));
+                    const float centered = i % 2 ? pair.y : pair.x;
+                    weights[lane] = one_group
+                                        ? (K::has_zeros ? centered + shift : centered) * factors.x
+                                        : row.weight(word, column + i - within, within);
                 }
                 char *place = to + slab_offset(piece / 2, piece % 2 * 4 + chunk);
                 store_chunk(reinterpret_cast<typename K::Element *>(place), weights);

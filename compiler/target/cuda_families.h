@@ -12,6 +12,9 @@ extern const Family gemm_mma_family, gemm_simt_family, scan_family, sort_family,
 /* Whether tensor cores can run this product, which has no prologue then. */
 bool gemm_mma_takes(const Kernel *k);
 
+/* Whether its `b`, quantized or not, may be read before the previous kernel ends. */
+bool product_weights_are_early(const Kernel *k);
+
 /* For an array's initialiser. Among solutions of equal cost, the earlier family's wins. */
 #define CUDA_FAMILIES                                                                              \
     &map_family, &rows_family, &attention_split_family, &attention_tiled_family, &gemv_family,     \

@@ -30,7 +30,7 @@ bool gemm_mma_takes(const Kernel *k)
            (p->layout.bits || is_addressable(k, &p->b));
 }
 
-static bool weights_are_early(const Kernel *k)
+bool product_weights_are_early(const Kernel *k)
 {
     const Product *p = &k->product;
 
@@ -94,7 +94,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     solution_set(a, s, "warps_k", t->warps_k);
     solution_set(a, s, "stages", stages);
     solution_set(a, s, "split", split);
-    solution_set(a, s, "early_weights", weights_are_early(k));
+    solution_set(a, s, "early_weights", product_weights_are_early(k));
     s->threads = 32 * t->warps_m * t->warps_n * t->warps_k;
     s->blocks_per_processor = 2;
     s->grid[0] = blocks;

@@ -8,9 +8,12 @@
 
 enum {
     MAX_STAGES = 12,
-    RESERVED_BYTES = 1024, /* that the driver takes for each resident block */
-    SPARE_REGISTERS = 204, /* of a multiplying thread, for its sums and the epilogue's loads */
-    STRIP = 32,            /* columns */
+    RESERVED_BYTES = 1024,  /* that the driver takes for each resident block */
+    SPARE_REGISTERS = 204,  /* of a multiplying thread, for its sums and the epilogue's loads */
+    STRIP = 32,             /* columns */
+    DECODER_REGISTERS = 24, /* that each multiplying thread gives up for quantized weights */
+    PACKED_STAGES = 4,
+    PREFETCH_BYTES = 12 << 20,
 };
 
 typedef enum {
@@ -92,8 +95,9 @@ static int group_rows(const Choice *c)
 /* The strips of the epilogue's loads that fit beside the sums. */
 static int lookahead(const Problem *p, const Choice *c)
 {
-    const int rows = group_rows(c) / 32,
-              spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) - group_rows(c) * c->n / 128;
+    const int rows = group_rows(c) / 32, spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) -
+                                                 (p->product->layout.bits ? DECODER_REGISTERS : 0) -
+                                                 group_rows(c) * c->n / 128;
     const int each =
         rows * p->input_registers + (p->weights_by_row ? rows : 1) * p->weight_registers;
 
@@ -115,11 +119,26 @@ static bool mixes_segments(const Product *p, const Choice *c)
            (p->segments.count > 1 && cut(p, c, p->segments.count - 1) == p->n);
 }
 
+static int packed_bytes(const Product *p, const Choice *c)
+{
+    return p->layout.bits ? PACKED_STAGES * c->n * 2 * (4 * p->layout.bits + 8) : 0;
+}
+
+static bool prefetches(const Problem *p, const Choice *c)
+{
+    const Product *product = p->product;
+
+    return !product->layout.bits && product_weights_are_early(p->kernel) && product->batch == 1 &&
+           product->n * product->k * 2 <= PREFETCH_BYTES &&
+           (!c->resident || tma_slabs(product) > c->stages);
+}
+
 static int64_t shared_bytes(const Problem *p, const Choice *c)
 {
     const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;
 
-    return ((int64_t)c->stages * c->m + b_slabs * c->n) * TMA_ROW_BYTES + (int64_t)16 * c->stages;
+    return ((int64_t)c->stages * c->m + b_slabs * c->n) * TMA_ROW_BYTES +
+           packed_bytes(p->product, c) + (int64_t)16 * c->stages;
 }
 
 static int64_t tile_count(const Product *p, const Choice *c)
@@ -135,32 +154,39 @@ static int64_t block_count(const Problem *p, const Choice *c)
     return min64(most / multiple * multiple, tile_count(p->product, c));
 }
 
+/* A slab takes the longest of the tensor cores, shared memory, the path from L2 and decoding. */
+static double slab_cycles(const Problem *p, const Choice *c)
+{
+    const double b_rows = c->resident ? 0 : c->n;
+    const double products = c->m * c->n / 32.0;
+    const double shared = c->m / 64.0 * (64 + c->n) + 0.83 * (c->m + b_rows);
+    const double intake = (c->m + b_rows / sqrt(c->pair)) * TMA_ROW_BYTES / 70;
+    const double decoding = p->product->layout.bits ? 200 + 4.0 * c->n : 0;
+    const double latency = c->crew == SINGLE ? 0 : 1200.0 / (c->stages - 1);
+
+    return fmax(fmax(products, shared), fmax(fmax(intake, decoding), latency)) + 0.17 * intake;
+}
+
+/* The constants are fitted to measurements inside models on an H100. */
 static double cost(const Problem *p, const Choice *c)
 {
-    const double cycles_per_us = 1650, slabs = (double)tma_slabs(p->product);
-    const double turns = (double)ceil_div(tile_count(p->product, c),
-                                          min64(block_count(p, c), p->machine->processors));
+    const int64_t count = tile_count(p->product, c), processors = p->machine->processors;
+    const double turns = (double)ceil_div(count, min64(block_count(p, c), processors));
+    const double crowding = c->crew != SINGLE ? 1 : count > processors ? 1.14 : 1.28;
+    const double multiplying = (double)tma_slabs(p->product) * slab_cycles(p, c) * crowding;
 
-    /* A slab keeps the tensor cores, shared memory and the path from L2 busy for so many cycles. */
-    const double products = c->m * c->n / 32.0, operands = c->m / 64.0 * (64 + c->n);
-    const double intake =
-        (c->m + (c->resident ? 0 : c->n / (c->pair > 1 ? 1.6 : 1))) * TMA_ROW_BYTES / 50.0;
-    const double latency = c->crew == SINGLE ? 0 : 1200.0 / (c->stages - 1);
-    const double slab =
-        fmax(fmax(products, operands), fmax(intake, latency)) + 0.1 * (operands + intake);
-
-    const double loads =
-        p->input_registers ? 700.0 * (c->n / STRIP - lookahead(p, c)) / lookahead(p, c) : 0;
-    const double finishing = fmax(c->m * c->n * fmax(p->instructions / 100.0, 0.05), loads) + 300;
-    const double multiplying = slabs * slab,
-                 alone = c->crew == DIVIDED ? finishing : 1.3 * finishing;
+    /* The share of the epilogue's inputs that are not loaded while the products run. */
+    const double late = p->input_registers ? 1 - lookahead(p, c) * STRIP / (double)c->n : 0;
+    const double finishing =
+        c->m * c->n * (0.042 + 0.0115 * p->instructions) + 7.0 * late * c->n / lookahead(p, c) + 40;
     const double each = c->crew == DIVIDED
                             ? multiplying + finishing
-                            : fmax(multiplying, finishing) + 0.15 * fmin(multiplying, finishing);
-    const double busy = ((turns - 1) * each + multiplying + alone) / cycles_per_us;
-    const double streaming = p->bytes / p->machine->bytes_per_us;
+                            : fmax(multiplying, finishing) + 0.03 * fmin(multiplying, finishing);
+    const double last = multiplying + finishing * (c->crew == DIVIDED ? 1 : 3);
+    const double busy = ((turns - 1) * each + last) / 1750;
+    const double streaming = p->bytes / p->machine->bytes_per_us * (0.85 + 0.1 * late);
 
-    return 2.2 + (c->pair > 1 ? 0.3 : 0) + fmax(busy, streaming) + 0.1 * fmin(busy, streaming);
+    return 1.5 + (c->pair > 1 ? 0.3 : 0) + fmax(busy, streaming) + 0.35 * fmin(busy, streaming);
 }
 
 static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
@@ -179,13 +205,16 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     solution_set(a, s, "stages", c->stages);
     solution_set(a, s, "blocks", block_count(p, c));
 
+    solution_set(a, s, "prefetch", prefetches(p, c));
+    solution_set(a, s, "packed_bytes", packed_bytes(product, c));
+    solution_set(a, s, "early_weights", product_weights_are_early(p->kernel));
     solution_set(a, s, "backwards", depth > product->n);
     solution_set(a, s, "lookahead", lookahead(p, c));
     solution_set(a, s, "cut_1", cut(product, c, 1));
     solution_set(a, s, "cut_2", cut(product, c, 2));
     solution_set(a, s, "weights_by_row", p->weights_by_row);
     tma_add_maps(a, s, p->kernel, c->m, c->n / c->pair);
-    solution_set(a, s, "permuted", tma_permute_b(s));
+    solution_set(a, s, "permuted", product->layout.bits || tma_permute_b(s));
     s->threads = 128 * (groups + 1);
     s->blocks_per_processor = c->crew == SINGLE ? 2 : 1;
     s->grid[0] = block_count(p, c);
@@ -206,16 +235,19 @@ static bool suits(const Problem *p, const Choice *c)
         return false;
     if (c->m >= 2 * product->m || (c->n > STRIP && c->n >= 2 * product->n))
         return false;
+    if (product->layout.bits)
+        return c->crew != SINGLE && c->pair == 1 && !c->resident && c->m >= c->n;
     if (c->resident)
         return product->batch == 1 && c->pair == 1 && count > block_count(p, c) &&
                ceil_div(product->n, c->n) <= processors / 8;
-    return c->pair == 1 ||
-           (c->n % (STRIP * c->pair) == 0 && product->m > c->m && tma_slabs(product) >= 4);
+    return c->pair == 1 || (c->crew != SINGLE && c->n % (STRIP * c->pair) == 0 &&
+                            product->m > c->m && tma_slabs(product) >= 4);
 }
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    if (!tma_takes(m, k))
+    if (!(k->product.layout.bits ? tma_takes_a(m, k) && !k->product.im2col.spatial
+                                 : tma_takes(m, k)))
         return;
 
     Problem p = {.machine = m, .kernel = k, .product = &k->product, .bytes = kernel_bytes(a, k)};

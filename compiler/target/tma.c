@@ -32,16 +32,21 @@ static bool has_rows(const Operand *x, int64_t rows)
            (rows == 1 || x->index->vars & VAR_BIT(VAR_ROW));
 }
 
-bool tma_takes(const Machine *m, const Kernel *k)
+bool tma_takes_a(const Machine *m, const Kernel *k)
 {
     const Product *p = &k->product;
 
-    return m->wgmma && gemm_mma_takes(k) && !p->layout.bits && p->k < INT32_MAX / 2 &&
-           has_rows(&p->b, p->n) &&
-           (p->im2col.spatial ? has_windows(&p->im2col) &&
-                                    (p->batch == 1 || p->im2col.channels % TMA_SLAB_DEPTH == 0) &&
-                                    p->m < INT32_MAX / 2
-                              : has_rows(&p->a, p->m));
+    if (!m->wgmma || !gemm_mma_takes(k) || p->k >= INT32_MAX / 2)
+        return false;
+    if (!p->im2col.spatial)
+        return has_rows(&p->a, p->m);
+    return has_windows(&p->im2col) && p->m < INT32_MAX / 2 &&
+           (p->batch == 1 || p->im2col.channels % TMA_SLAB_DEPTH == 0);
+}
+
+bool tma_takes(const Machine *m, const Kernel *k)
+{
+    return tma_takes_a(m, k) && !k->product.layout.bits && has_rows(&k->product.b, k->product.n);
 }
 
 /* With no padding between them, the taps along x can be read as one long pixel. */
@@ -120,7 +125,8 @@ void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows
     list_push(a, &s->maps,
               p->im2col.spatial ? window_map(&p->im2col, p->batch, a_rows)
                                 : strided_map("map_a", &p->a, p->m, p->k, a_rows));
-    list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
+    if (!p->layout.bits)
+        list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
     solution_set(a, s, "joined_taps", joined_taps(&p->im2col));
 }
 

@@ -7,13 +7,14 @@
 
 enum { TMA_SLAB_DEPTH = 64, TMA_ROW_BYTES = 128 };
 
-/* Whether both operands are 16-bit, unquantized, and strided or a convolution's windows. */
+/* Whether `a`, or both operands, are 16-bit and strided or a convolution's windows. */
+bool tma_takes_a(const Machine *m, const Kernel *k);
 bool tma_takes(const Machine *m, const Kernel *k);
 
 /* The slabs along k. Each tap of a convolution, or each row of joined taps, starts a new one. */
 int64_t tma_slabs(const Product *p);
 
-/* Adds the maps `map_a` and `map_b`, for boxes of so many rows. */
+/* Adds `map_a`, and `map_b` unless it is quantized, for boxes of so many rows. */
 void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows);
 
 /* Makes `map_b` a PermutedBox's, if it can be one. */

@@ -1,0 +1,106 @@
+// A product's epilogue on wgmma's sums where they are, with no trip through shared memory.
+#pragma once
+
+#include "body.cuh"
+
+// For one warpgroup's `bands` x 64 rows. The tile lies
+// within the columns [first, end), unless it runs past the last.
+template <class K, int bands, typename K::Index first, typename K::Index end>
+class RegisterEpilogue
+{
+    using Index = typename K::Index;
+    static constexpr int strips = K::tile_n / 32, rows = 2 * bands;
+    static constexpr bool whole_rows = K::m % (K::tile_m * K::pair) == 0;
+    static constexpr bool whole_columns = end % K::tile_n == 0;
+
+    const K &k;
+    const Index batch, row, column;
+    Epilogue<K> units[strips][rows];
+
+    INGOT_DEVICE Index row_of(int r) const { return row + r / 2 * 64 + r % 2 * 8; }
+
+    // These promises fold away the tests for edges and for other segments.
+    static INGOT_DEVICE Index inside_row(Index y)
+    {
+        __builtin_assume(y < K::m);
+        return y;
+    }
+
+    static INGOT_DEVICE Index inside_column(Index x)
+    {
+        __builtin_assume(x >= 0);
+        __builtin_assume(x / K::chunk_width >= first / K::chunk_width);
+        __builtin_assume(x / K::chunk_width < end / K::chunk_width);
+        return x;
+    }
+
+    // Coordinates are confined rather than tested, so that the loads need no branches.
+    INGOT_DEVICE void load(int strip)
+    {
+        const Index x = whole_columns ? column + 32 * strip
+                                      : min(column + 32 * strip, Index((K::n - 1) / 8 * 8));
+        const auto y = [&](int r) {
+            return whole_rows ? row_of(r) : min(row_of(r), Index(K::m - 1));
+        };
+#pragma unroll
+        for (int r = 0; r < rows; r++) {
+            if (r == 0 || K::weights_by_row)
+                units[strip][r].load_weights(k, batch, inside_row(y(r)), inside_column(x));
+            else
+                units[strip][r] = units[strip][0];
+        }
+#pragma unroll
+        for (int r = 0; r < rows; r++)
+            units[strip][r].load_inputs(k, batch, inside_row(y(r)), inside_column(x));
+    }
+
+    // Four lanes each hold a pair from each of four chunks. This gives each a whole chunk.
+    static INGOT_DEVICE void transpose(float (&x)[8])
+    {
+#pragma unroll
+        for (int bit = 1; bit <= 2; bit *= 2) {
+            const bool upper = threadIdx.x & bit;
+            EACH_LANE(8)
+            {
+                if (lane & 2 * bit)
+                    continue;
+                float &low = x[lane], &high = x[lane + 2 * bit];
+                const float taken = shuffle_xor(upper ? low : high, bit);
+                low = upper ? taken : low;
+                high = upper ? high : taken;
+            }
+        }
+    }
+
+  public:
+    INGOT_DEVICE RegisterEpilogue(const K &k, Index batch, Index top, Index left)
+        : k(k), batch(batch), row(top + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4),
+          column(left + threadIdx.x % 4 * 8)
+    {
+#pragma unroll
+        for (int strip = 0; strip < K::lookahead; strip++)
+            load(strip);
+    }
+
+    INGOT_DEVICE void finish(const float (&sums)[bands][K::tile_n / 2])
+    {
+#pragma unroll
+        for (int strip = 0; strip < strips; strip++) {
+#pragma unroll
+            for (int r = 0; r < rows; r++) {
+                float x[8];
+                EACH_LANE(8)
+                x[lane] = sums[r / 2][16 * strip + lane / 2 * 4 + r % 2 * 2 + lane % 2];
+                if constexpr (!K::permuted)
+                    transpose(x);
+
+                if ((whole_rows || row_of(r) < K::m) &&
+                    (whole_columns || column + 32 * strip < K::n))
+                    units[strip][r].finish(k, batch, inside_row(row_of(r)),
+                                           inside_column(column + 32 * strip), x);
+            }
+            if (strip + K::lookahead < strips)
+                load(strip + K::lookahead);
+        }
+    }
+};
