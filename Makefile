@@ -3,6 +3,8 @@
 # make test        every test that this machine can run; PYTEST_FLAGS='-k name' picks some
 # make test-gpu    the tests that need a GPU
 # make bench       Ingot beside its peers; BENCH_FLAGS='--help' lists the choices
+# make generated   random models against the reference evaluator; GENERATED_FLAGS='--help'
+# make fuzz        fuzzes the readers under sanitizers; FUZZ_FLAGS='--help'
 # make lint        formatters, linters and type checks; make format applies the formatters
 # make install     into PREFIX; make dist packs the sources
 #
@@ -31,7 +33,7 @@ OBJECTS := $(SOURCES:%.c=$(OUT)/obj/%.o) $(GENERATED:.c=.o) $(OUT)/gen/embedded.
 CLI_OBJECTS := $(filter $(OUT)/obj/compiler/cli/%,$(OBJECTS))
 UNIT_TESTS := $(patsubst tests/unit/%.c,$(OUT)/unit/%,$(wildcard tests/unit/*.c))
 
-.PHONY: all objects units demo test test-gpu bench lint format install dist clean FORCE
+.PHONY: all objects units demo test test-gpu bench generated fuzz lint format install dist clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY: $(GENERATED)
 
@@ -134,6 +136,13 @@ test-gpu: $(NEEDS_INGOT) $(NEEDS_PYTHON)
 
 bench: $(NEEDS_INGOT) $(NEEDS_PYTHON)
 	@$(RUN_PYTHON) -m bench $(BENCH_FLAGS)
+
+generated: $(NEEDS_INGOT) $(NEEDS_PYTHON)
+	@$(RUN_PYTHON) -m generator $(GENERATED_FLAGS)
+
+fuzz: $(OUT)/gen/tools $(NEEDS_PYTHON)
+	@sh .ci/setup fuzz
+	@$(RUN_PYTHON) -m fuzz $(FUZZ_FLAGS)
 
 # Keeping it clean.
 

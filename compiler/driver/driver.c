@@ -56,6 +56,7 @@ Compilation *driver_load(Arena *a, const Options *options)
         .config = find_config(a, options),
         .checkpoint = c->checkpoint,
         .storage = c->options.storage,
+        .quantize_bits = options->quantize.bits,
     };
     c->graph = lang_evaluate(a, &lang);
     return c;

@@ -40,6 +40,7 @@ class Worker:
         if options.target == "cpu" and self.workload.family != "gemm":  # which declares its type
             self.workload = replace(self.workload, dtype="f32")
         self.options, self.folder, self.result = options, folder, Result(name)
+        self.start_s = time.perf_counter()
         self.ready: list[str] = []  # whose outputs were right
 
     @contextmanager
@@ -67,6 +68,8 @@ class Worker:
                 f"its error is {errors[name]:.2g}, over {tolerance:.2g}"
             )
         self.ready.append(name)
+        elapsed_s = time.perf_counter() - self.start_s
+        print(f"{self.result.name}: {name} is ready at {elapsed_s:.0f} s", file=sys.stderr)
 
     def prepare_reference(self) -> Path | None:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # empty, as Ingot's is
@@ -129,7 +132,6 @@ def work(name: str, options: Namespace, folder: Path, parent: Connection) -> Non
     worker = Worker(name, options, folder)
     with worker.attempt("preparing"):
         worker.prepare()
-    print(f"{name} is", "prepared" if worker.ready else "not prepared", file=sys.stderr, flush=True)
     parent.send(None)
     parent.recv()
     worker.measure()
