@@ -39,6 +39,32 @@ static void emit_output(Writer *w, const Kernel *k, int arg)
     emit_line(w, "INGOT_DEVICE Output *output() const { return p%d; }", arg);
 }
 
+/* Opens a member that reads `b`. If that is split, its pointers are hidden by ones that are moved
+ * so that the batch's matrix lies where its index says. */
+static Printer open_b_member(Writer *w, const Kernel *k, int lanes, const char *signature)
+{
+    const Split *split = kernel_split(k);
+    Printer p = cuda_open_member(w, k, lanes, signature);
+
+    if (!split)
+        return p;
+
+    const char *matrix = print_uniform(&p, k->product.b_matrix);
+
+    emit_line(w, "const int slot = p%d[%s];", split->slots, matrix);
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        const int arg = weight_part(&k->product.layout, part);
+
+        if (arg != NO_ARG)
+            emit_line(w,
+                      "[[maybe_unused]] const auto *p%d = (slot & 1 ? p%d : this->p%d) + (slot / 2 "
+                      "- int64_t(%s)) * %" PRId64 ";",
+                      arg, split->cold[part], arg, matrix,
+                      k->args.items[arg].count / split->matrices);
+    }
+    return p;
+}
+
 static void emit_operand(Writer *w, const Kernel *k, const char *name, const Operand *x,
                          DType element)
 {
@@ -53,14 +79,16 @@ static void emit_operand(Writer *w, const Kernel *k, const char *name, const Ope
     emit_flag(w, TEXT(w, "%s_addressable", name), addressable);
     emit_flag(w, TEXT(w, "%s_early", name), operand_is_early(k->args.items, x));
 
-    Printer p = cuda_open_member(
-        w, k, x->lanes, TEXT(w, "void %s_values(%s, Accumulator *out)", name, coordinates));
+    Printer (*const open)(Writer *, const Kernel *, int, const char *) =
+        x == &k->product.b ? open_b_member : cuda_open_member;
+    Printer p =
+        open(w, k, x->lanes, TEXT(w, "void %s_values(%s, Accumulator *out)", name, coordinates));
     print_into(&p, "out", x->value);
     emit_close(w, "");
     if (!addressable)
         return;
 
-    p = cuda_open_member(w, k, 1, TEXT(w, "const Element *%s_address(%s)", name, coordinates));
+    p = open(w, k, 1, TEXT(w, "const Element *%s_address(%s)", name, coordinates));
     const char *address = TEXT(w, "&p%d[%s]", x->arg, print_uniform(&p, x->index));
     if (x->valid)
         address = TEXT(w, "%s ? %s : nullptr", print_uniform(&p, x->valid), address);
@@ -73,8 +101,7 @@ static void emit_weight_row(Writer *w, const Kernel *k, const char *name, int ar
                             const char *row_length)
 {
     const char *type = print_storage_type(k->args.items[arg].dtype);
-    Printer p =
-        cuda_open_member(w, k, 1, TEXT(w, "const %s *%s(Index batch, Index row)", type, name));
+    Printer p = open_b_member(w, k, 1, TEXT(w, "const %s *%s(Index batch, Index row)", type, name));
 
     emit_line(w, "return &p%d[(int64_t(%s) * n + row) * %s];", arg,
               print_uniform(&p, k->product.b_matrix), row_length);
@@ -111,6 +138,28 @@ static void emit_layer(Writer *w, const char *name, const Operand *x)
         emit_line(w, " { return 0; }");
 }
 
+/* Which map holds the batch's matrix of `b`, and where along the third axis. */
+static void emit_b_layer(Writer *w, const Kernel *k)
+{
+    const Operand *b = &k->product.b;
+    const Split *split = kernel_split(k);
+
+    if (!split) {
+        emit_layer(w, "b", b);
+        emit_line(w, "INGOT_DEVICE const TensorMap *b_map(Index) const { return map_b; }");
+        return;
+    }
+    emit_blank(w);
+    emit_flag(w, "b_layered", true);
+    open_b_member(w, k, 1, "int b_layer(Index batch)");
+    emit_line(w, "return slot / 2 * %" PRId64 ";",
+              k->args.items[b->arg].count / split->matrices / operand_batch_unit(b));
+    emit_close(w, "");
+    open_b_member(w, k, 1, "const TensorMap *b_map(Index batch)");
+    emit_line(w, "return slot & 1 ? map_cold : map_b;");
+    emit_close(w, "");
+}
+
 /* What tma.cuh needs. A convolution's last two spatial axes are y and x. */
 static void emit_boxes(Writer *w, const Kernel *k)
 {
@@ -132,7 +181,7 @@ static void emit_boxes(Writer *w, const Kernel *k)
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
     if (!k->product.layout.bits)
-        emit_layer(w, "b", &k->product.b);
+        emit_b_layer(w, k);
 }
 
 static void emit_product(Writer *w, const Kernel *k)
@@ -292,6 +341,8 @@ static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
 void cuda_emit_kernel(Writer *w, const Kernel *k, const Solution *s)
 {
     emit_line(w, "// %s", kernel_summary(w->arena, k));
+    if (k->kind == KERNEL_COPY) /* the driver makes it */
+        return;
     emit_line(w, "#include \"body.cuh\"");
     emit_line(w, "#include \"%s.cuh\"", s->family->name);
     emit_blank(w);

@@ -84,7 +84,7 @@ static void emit_makefile(Writer *w, const Plan *plan, const char *name)
     host_emit_template(w, "codegen/host.mk", name);
     emit_blank(w);
     for (int k = 0; t->kind == TARGET_CUDA && k < plan->kernels.count; k++)
-        for (int m = 0; m < t->machine_count; m++)
+        for (int m = 0; plan->kernels.items[k]->kind != KERNEL_COPY && m < t->machine_count; m++)
             emit_line(w, "$(eval $(call image,%s,%d,%s,%d))", plan->kernels.items[k]->name, k,
                       t->machines[m]->name, m);
 }

@@ -29,8 +29,8 @@ static const char global_names[] =
     " sinh sqrt std system tan tanh time trunc write y0 y1 ";
 
 /* What follows "NAME_" in the functions that every program has. */
-static const char common_functions[] =
-    " create clone destroy sync reset get_state set_state load_weights stats error program model ";
+static const char common_functions[] = " create clone destroy sync reset get_state set_state "
+                                       "load_weights stats expert_uses error program model ";
 
 static bool is_among(Arena *a, const char *word, const char *words)
 {
@@ -226,13 +226,13 @@ void host_emit_header(Writer *w, const Plan *plan, const char *name)
     emit_for_cpp(w, "extern \"C\" {");
     host_emit_template(w, "codegen/host_api.h.in", name);
     emit_blank(w);
-    for (int i = 0; i < p->graph->states.count; i++) {
+    for (int i = 0; i < program_own_states(p); i++) {
         const Port *state = &p->graph->states.items[i];
 
         emit_line(w, "/* State %d, %s: %s */", i, text_as_comment(a, state->name),
                   type_text(a, state->dtype, state->shape));
     }
-    if (p->graph->states.count)
+    if (program_own_states(p))
         emit_blank(w);
     for (int e = 0; e < p->routines.count; e++) {
         const Function f = describe_entry(a, &functions, plan, name, e);

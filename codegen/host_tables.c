@@ -9,6 +9,7 @@
 
 _Static_assert((int)INGOT_BOOL == DT_BOOL && (int)INGOT_U8 == DT_U8 && (int)INGOT_F64 == DT_F64,
                "the runtime numbers types as the compiler does");
+_Static_assert((int)INGOT_MAX_DEVICES == MAX_DEVICES, "and has room for as many devices");
 
 static ingot_tensor_map runtime_map(const Kernel *k, const TensorMap *t)
 {
@@ -123,8 +124,51 @@ static void emit_tensors(Writer *w, const PortList *ports)
     }
 }
 
-static const char *emit_signature(Writer *w, const Program *p, const char *name)
+static void emit_place(Writer *w, const char *device, const Place *place)
 {
+    const Memory *m = &place->memory;
+
+    emit_line(w, "{%s, %d, %d, %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "},", device,
+              place->tensors, place->experts, m->weights, m->state, m->arena, m->staging);
+}
+
+/* Gives the signature's last members. */
+static const char *emit_placement(Writer *w, const Plan *plan)
+{
+    const Program *p = plan->program;
+    const int count = program_device_count(p) + (plan->host.tensors > 0);
+
+    emit_line(w, "/* Device, tensors, experts; bytes of weights, state, arena and staging. */");
+
+    const OpenTable places = open_table(w, "const ingot_place", "places", count);
+
+    for (int i = 0; i < program_device_count(p); i++)
+        emit_place(w,
+                   arena_format(w->arena, "%d", p->devices.count ? p->devices.items[i].ordinal : 0),
+                   &plan->devices[i]);
+    if (plan->host.tensors)
+        emit_place(w, "INGOT_HOST", &plan->host);
+    close_table(places);
+
+    const OpenTable layers =
+        open_table(w, "const ingot_expert_layer", "expert_layers", p->expert_layers.count);
+
+    for (int i = 0; i < p->expert_layers.count; i++) {
+        const ExpertLayer *l = &p->expert_layers.items[i];
+
+        emit(w, "{%d, (const uint8_t[])", l->count);
+        EMIT_NUMBERS(w, l->resident, l->count);
+        emit_line(w, "},");
+    }
+    return arena_format(w->arena, "%d, %d, %s, %s", count, p->expert_layers.count, places.name,
+                        close_table(layers));
+}
+
+static const char *emit_signature(Writer *w, const Plan *plan, const char *name)
+{
+    const Program *p = plan->program;
+    const char *placement = emit_placement(w, plan);
+    const PortList own_states = {p->graph->states.items, program_own_states(p), 0};
     Arena *a = w->arena;
     const char **ports = arena_array(a, const char *, p->routines.count);
 
@@ -148,12 +192,12 @@ static const char *emit_signature(Writer *w, const Program *p, const char *name)
     }
     close_table(entries);
 
-    const OpenTable states = open_table(w, "const ingot_tensor", "states", p->states.count);
+    const OpenTable states = open_table(w, "const ingot_tensor", "states", own_states.count);
 
-    emit_tensors(w, &p->graph->states);
-    return arena_format(a, "{\"%s\", \"%s\", %d, %d, %s, %s}", name,
+    emit_tensors(w, &own_states);
+    return arena_format(a, "{\"%s\", \"%s\", %d, %d, %s, %s,\n                  %s}", name,
                         p->target.kind == TARGET_CUDA ? "cuda" : "cpu", p->routines.count,
-                        p->states.count, entries.name, close_table(states));
+                        own_states.count, entries.name, close_table(states), placement);
 }
 
 /* Buffers and kernels. */
@@ -196,7 +240,7 @@ static const char *emit_kernels(Writer *w, const Plan *plan)
 {
     Arena *a = w->arena;
 
-    emit_line(w, "/* Name, problem, arguments, their use, faults, FLOPs, bytes. */");
+    emit_line(w, "/* Name, problem, arguments, their use, faults, is a copy, FLOPs, bytes. */");
 
     const OpenTable t = open_table(w, "const ingot_kernel", "kernels", plan->kernels.count);
 
@@ -207,8 +251,8 @@ static const char *emit_kernels(Writer *w, const Plan *plan)
              k->args.count);
         for (int i = 0; i < k->args.count; i++)
             emit(w, !k->args.items[i].written ? "r" : k->args.items[i].read ? "u" : "w");
-        emit_line(w, "\", %s, %.0f., %.0f.},", k->faults ? "true" : "false", kernel_flops(k),
-                  kernel_bytes(a, k));
+        emit_line(w, "\", %s, %s, %.0f., %.0f.},", k->faults ? "true" : "false",
+                  k->kind == KERNEL_COPY ? "true" : "false", kernel_flops(k), kernel_bytes(a, k));
     }
     return close_table(t);
 }
@@ -243,7 +287,7 @@ static void emit_images(Writer *w, const Plan *plan, const Machine *m, const cha
     Arena *a = w->arena;
 
     for (int id = 0; id < plan->kernels.count; id++)
-        for (int i = 0; i < COUNT(extensions); i++)
+        for (int i = 0; plan->kernels.items[id]->kind != KERNEL_COPY && i < COUNT(extensions); i++)
             emit_line(w, "INGOT_EMBED(%s, \"%s/%s\");",
                       image_symbol(a, plan->kernels.items[id], m, extensions[i]),
                       host_parts(a, name),
@@ -281,7 +325,9 @@ static const char *emit_code(Writer *w, const Plan *plan, int machine)
         const Kernel *k = plan->kernels.items[id];
         const ingot_code code = host_code(w->arena, k, k->solutions[machine]);
 
-        if (m->kind == TARGET_CUDA)
+        if (k->kind == KERNEL_COPY)
+            emit_line(w, "[%d] = {0},", id);
+        else if (m->kind == TARGET_CUDA)
             emit_gpu_code(w, k, m, &code);
         else
             emit_line(w, "[%d] = {.tasks = %" PRId64 ", .workspace_bytes = %" PRIu64 "},", id,
@@ -382,8 +428,8 @@ static const char *emit_commands(Writer *w, const Routine *r, int entry)
     Arena *a = w->arena;
     int arguments = 0, after = 0;
 
-    emit_line(w,
-              "/* Kernel, first argument, workspace, first predecessor, predecessors, source. */");
+    emit_line(w, "/* Kernel, device, first argument, workspace, first predecessor, predecessors, "
+                 "source. */");
 
     const OpenTable t =
         open_table(w, "const ingot_command", numbered(a, "commands", entry), r->commands.count);
@@ -391,9 +437,9 @@ static const char *emit_commands(Writer *w, const Routine *r, int entry)
     for (int id = 0; id < r->commands.count; id++) {
         const Command *c = r->commands.items[id];
 
-        emit_line(w, "[%d] = {%d, %d, %d, %d, %d, %s}, /* %s */", id, c->kernel->id, arguments,
-                  c->workspace ? c->workspace->id : INGOT_NO_BUFFER, after, c->after.count,
-                  text_as_literal(a, loc_text(a, c->loc)), c->kernel->name);
+        emit_line(w, "[%d] = {%d, %d, %d, %d, %d, %d, %s}, /* %s */", id, c->kernel->id, c->device,
+                  arguments, c->workspace ? c->workspace->id : INGOT_NO_BUFFER, after,
+                  c->after.count, text_as_literal(a, loc_text(a, c->loc)), c->kernel->name);
         arguments += c->kernel->args.count ? c->kernel->args.count : 1; /* no table is empty */
         after += c->after.count;
     }
@@ -460,7 +506,7 @@ void host_emit_tables(Writer *w, const Plan *plan, const char *name)
 {
     const Program *p = plan->program;
     const Memory *bytes = &plan->memory;
-    const char *signature = emit_signature(w, p, name);
+    const char *signature = emit_signature(w, plan, name);
     const char *buffers = emit_buffers(w, plan);
     const char *states = emit_state_buffers(w, p);
     const char *kernels = emit_kernels(w, plan);
@@ -474,7 +520,7 @@ void host_emit_tables(Writer *w, const Plan *plan, const char *name)
     emit_line(w, ".backend = &ingot_%s_backend,", p->target.kind == TARGET_CUDA ? "cuda" : "cpu");
     emit_line(w, ".fingerprint = UINT64_C(0x%016" PRIx64 "),", plan->fingerprint);
     emit_line(w, ".region_bytes = {%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "},",
-              bytes->weights, bytes->state, bytes->arena, bytes->staging);
+              plan_weights_bytes(plan), bytes->state, bytes->arena, bytes->staging);
     emit_line(w, ".fence_bytes = %" PRId64 ",", plan->fence_bytes);
     emit_line(w, ".buffer_count = %d, .buffers = %s,", plan->buffers.count, buffers);
     emit_line(w, ".kernel_count = %d, .kernels = %s,", plan->kernels.count, kernels);

@@ -51,6 +51,7 @@ static void print_buffer(Writer *w, Arena *a, const Plan *plan, const Buffer *b)
 static void print_command(Writer *w, Arena *a, const Command *c)
 {
     emit(w, "{\"id\": %d, \"kernel\": \"%s\"", c->id, c->kernel->name);
+    emit(w, ", \"device\": %d", c->device);
     print_ids(w, "reads", command_reads(a, c));
     print_ids(w, "writes", command_writes(a, c));
     emit(w, ", \"after\": [");
@@ -126,6 +127,53 @@ static void print_kernel(Writer *w, const Target *target, const Kernel *k, const
     emit(w, "]}");
 }
 
+static void print_place(Writer *w, const char *where, const Place *place)
+{
+    const Memory *m = &place->memory;
+
+    emit(w,
+         "{%s, \"tensors\": %d, \"experts\": %d, \"weights\": %" PRId64 ", \"state\": %" PRId64
+         ", \"arena\": %" PRId64 ", \"staging\": %" PRId64 ", \"total\": %" PRId64 "}",
+         where, place->tensors, place->experts, m->weights, m->state, m->arena, m->staging,
+         m->total);
+}
+
+static void print_places(Writer *w, const Plan *plan)
+{
+    const Program *p = plan->program;
+
+    open_array(w, "places");
+    for (int i = 0; i < program_device_count(p); i++) {
+        next_line(w, i);
+        print_place(w,
+                    arena_format(w->arena, "\"space\": \"device\", \"ordinal\": %d",
+                                 p->devices.count ? p->devices.items[i].ordinal : 0),
+                    &plan->devices[i]);
+    }
+    if (plan->host.tensors) {
+        next_line(w, 1);
+        print_place(w, "\"space\": \"pinned_host\"", &plan->host);
+    }
+    close_array(w, ",");
+}
+
+static void print_experts(Writer *w, ExpertLayerList layers)
+{
+    open_array(w, "expert_layers");
+    for (int i = 0; i < layers.count; i++) {
+        const ExpertLayer *l = &layers.items[i];
+
+        next_line(w, i);
+        emit(w, "{\"weight\": %s, \"experts\": %d, \"expert_bytes\": %" PRId64 ", \"resident\": [",
+             report_quoted(w->arena, l->name), l->count, l->expert_bytes);
+        for (int j = 0, shown = 0; j < l->count; j++)
+            if (l->resident[j])
+                emit(w, "%s%d", shown++ ? ", " : "", j);
+        emit(w, "]}");
+    }
+    close_array(w, ",");
+}
+
 void report_json(Writer *w, const Plan *plan)
 {
     const Program *p = plan->program;
@@ -147,6 +195,9 @@ void report_json(Writer *w, const Plan *plan)
               "\"memory\": {\"weights\": %" PRId64 ", \"state\": %" PRId64 ", \"arena\": %" PRId64
               ", \"staging\": %" PRId64 ", \"total\": %" PRId64 "},",
               m->weights, m->state, m->arena, m->staging, m->total);
+    print_places(w, plan);
+    if (p->expert_layers.count)
+        print_experts(w, p->expert_layers);
     open_array(w, "kernels");
     for (int i = 0; i < plan->kernels.count; i++) {
         next_line(w, i);

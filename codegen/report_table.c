@@ -131,7 +131,17 @@ static void print_arena(Writer *w, Arena *a, const Schedule *s)
     emit_line(w, "; %s with no reuse", bytes_text(a, s->unshared_bytes));
 }
 
-static void print_entry(Writer *w, const Routine *r, const Schedule *s, const KernelFacts *facts)
+/* The kernel's name, with its device if there are several. */
+static const char *kernel_text(Arena *a, const Command *c, bool spread)
+{
+    if (c->kernel->kind == KERNEL_COPY)
+        return arena_format(a, "%s from %d to %d", c->kernel->name, c->bindings[0].buffer->device,
+                            c->device);
+    return spread ? arena_format(a, "%s on %d", c->kernel->name, c->device) : c->kernel->name;
+}
+
+static void print_entry(Writer *w, const Routine *r, const Schedule *s, const KernelFacts *facts,
+                        bool spread)
 {
     Arena *a = arena_create();
     Grid g = {.arena = a, .alignments = s->branches ? "><<<<>>>><<" : "><<<<>>>><"};
@@ -148,7 +158,7 @@ static void print_entry(Writer *w, const Routine *r, const Schedule *s, const Ke
         const char *fused = report_fused(a, c, FUSED_SHOWN);
 
         grid_row(&g, arena_format(a, "%d", c->id), loc_text(a, c->loc),
-                 shortened(a, report_printable(a, report_results(a, c))), c->kernel->name,
+                 shortened(a, report_printable(a, report_results(a, c))), kernel_text(a, c, spread),
                  tile_text(a, c->kernel->solutions[0]), bytes_text(a, (int64_t)k->bytes),
                  count_text(a, k->flops), c->workspace ? bytes_text(a, c->workspace->bytes) : "-",
                  arena_format(a, "%.1f", k->cost_us), s->branches ? after_text(a, c) : fused,
@@ -159,7 +169,8 @@ static void print_entry(Writer *w, const Routine *r, const Schedule *s, const Ke
     grid_row(&g, "", "total", "", "", "", bytes_text(a, (int64_t)bytes), count_text(a, flops), "",
              arena_format(a, "%.1f", s->cost_us), "", "");
     grid_print(w, &g);
-    print_arena(w, a, s);
+    if (!spread)
+        print_arena(w, a, s);
     emit_blank(w);
     arena_free(a);
 }
@@ -202,7 +213,8 @@ static void print_memory(Writer *w, const Plan *plan)
     Grid g = {.arena = a, .alignments = "<>><"};
 
     emit_line(w, "memory");
-    memory_row(&g, "weights", m->weights, counted(a, p->weights.count, "prepared tensor"));
+    memory_row(&g, "weights", m->weights,
+               counted(a, p->weights.count - plan->host.tensors, "prepared tensor"));
     memory_row(&g, "state", m->state, counted(a, p->states.count, "tensor"));
     memory_row(&g, "arena", m->arena, "activations and workspaces");
     memory_row(&g, "staging", m->staging, "inputs and outputs of calls with host pointers");
@@ -216,13 +228,85 @@ static void print_memory(Writer *w, const Plan *plan)
                   bytes_text(a, m->thread_scratch));
 }
 
+static void place_row(Grid *g, const char *name, const Place *place, int64_t budget)
+{
+    Arena *a = g->arena;
+    const Memory *m = &place->memory;
+
+    grid_row(g, name, arena_format(a, "%d", place->tensors), arena_format(a, "%d", place->experts),
+             bytes_text(a, m->weights), bytes_text(a, m->state), bytes_text(a, m->arena),
+             bytes_text(a, m->staging), arena_format(a, "%" PRId64, m->total),
+             budget ? bytes_text(a, budget) : "");
+}
+
+static void print_places(Writer *w, const Plan *plan)
+{
+    const Program *p = plan->program;
+    Grid g = {.arena = w->arena, .alignments = "<>>>>>>>>"};
+
+    emit_line(w, "\nplaces");
+    grid_row(&g, "place", "tensors", "experts", "weights", "state", "arena", "staging",
+             "bytes in all", "budget");
+    for (int i = 0; i < p->devices.count; i++)
+        place_row(&g, arena_format(w->arena, "device %d (GPU %d)", i, p->devices.items[i].ordinal),
+                  &plan->devices[i], p->devices.items[i].budget_bytes);
+    if (!p->devices.count)
+        place_row(&g, "device", &plan->devices[0], 0);
+    if (plan->host.tensors)
+        place_row(&g, "pinned host", &plan->host, 0);
+    grid_print(w, &g);
+}
+
+/* "0-3,7". */
+static const char *resident_text(Arena *a, const ExpertLayer *l)
+{
+    Writer w = {.arena = a};
+
+    for (int first = 0, end = 1; first < l->count; first = end++) {
+        while (end < l->count && l->resident[end] == l->resident[first])
+            end++;
+        if (l->resident[first])
+            emit(&w, "%s%d", w.length ? "," : "", first);
+        if (l->resident[first] && end - first > 1)
+            emit(&w, "-%d", end - 1);
+    }
+    return w.length ? w.text : "none";
+}
+
+static void print_experts(Writer *w, ExpertLayerList layers)
+{
+    Arena *a = w->arena;
+    Grid g = {.arena = a, .alignments = "><>><"};
+    double uses = 0, hits = 0;
+
+    emit_line(w, "\nexperts");
+    grid_row(&g, "layer", "weight", "count", "each", "resident");
+    for (int i = 0; i < layers.count; i++) {
+        const ExpertLayer *l = &layers.items[i];
+
+        grid_row(&g, arena_format(a, "%d", i), l->name, arena_format(a, "%d", l->count),
+                 bytes_text(a, l->expert_bytes), resident_text(a, l));
+        for (int j = 0; j < l->count; j++) {
+            uses += (double)l->uses[j];
+            hits += l->resident[j] ? (double)l->uses[j] : 0;
+        }
+    }
+    grid_print(w, &g);
+    if (uses > 0)
+        emit_line(w, "  the resident ones had %.1f%% of the profile's uses", 100 * hits / uses);
+}
+
 void report_table(Writer *w, const Plan *plan)
 {
     const Program *p = plan->program;
     const KernelFacts *facts = report_kernel_facts(w->arena, plan);
 
     for (int i = 0; i < p->routines.count; i++)
-        print_entry(w, &p->routines.items[i], &plan->schedules[i], facts);
+        print_entry(w, &p->routines.items[i], &plan->schedules[i], facts, p->devices.count > 1);
     print_kernels(w, plan, facts);
     print_memory(w, plan);
+    if (p->devices.count || plan->host.tensors)
+        print_places(w, plan);
+    if (p->expert_layers.count)
+        print_experts(w, p->expert_layers);
 }

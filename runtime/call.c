@@ -125,22 +125,34 @@ ingot_status ingot_sync(ingot_model *model)
     return ingot_end(model, ingot_finish(model));
 }
 
+/* The state's last buffer, if the program has expert layers. */
+static const ingot_buffer *expert_counters(const ingot_program *p)
+{
+    return &p->buffers[p->states[p->signature.state_count]];
+}
+
 ingot_status ingot_reset(ingot_model *model)
 {
     TRY(ingot_begin(model, OWN_STREAM));
 
-    const uint64_t bytes = model->program->region_bytes[INGOT_STATE];
+    const ingot_program *p = model->program;
+    const uint64_t bytes =
+        p->signature.expert_layer_count ? expert_counters(p)->offset : p->region_bytes[INGOT_STATE];
 
     return ingot_end(model, bytes ? model->backend->fill(model, model->state, 0, bytes) : INGOT_OK);
 }
 
-/* NULL if there is none, with the reason kept. */
+static ingot_status refuse(ingot_model *m, const char *thing, int number)
+{
+    TRY(ingot_begin(m, OWN_STREAM));
+    return ingot_end(m, FAIL(INGOT_BAD_ARGUMENT, "there is no %s %d", thing, number));
+}
+
+/* NULL if there is none. */
 static const ingot_buffer *find_state(ingot_model *m, int state)
 {
     if (m && state >= 0 && state < m->program->signature.state_count)
         return &m->program->buffers[m->program->states[state]];
-    if (ingot_begin(m, OWN_STREAM) == INGOT_OK)
-        ingot_end(m, FAIL(INGOT_BAD_ARGUMENT, "there is no state %d", state));
     return NULL;
 }
 
@@ -148,12 +160,27 @@ ingot_status ingot_get_state(ingot_model *model, int state, void *data)
 {
     const ingot_buffer *b = find_state(model, state);
 
-    return b ? ingot_read(model, INGOT_STATE, b->offset, data, b->bytes) : INGOT_BAD_ARGUMENT;
+    return b ? ingot_read(model, INGOT_STATE, b->offset, data, b->bytes)
+             : refuse(model, "state", state);
 }
 
 ingot_status ingot_set_state(ingot_model *model, int state, const void *data)
 {
     const ingot_buffer *b = find_state(model, state);
 
-    return b ? ingot_write(model, INGOT_STATE, b->offset, data, b->bytes) : INGOT_BAD_ARGUMENT;
+    return b ? ingot_write(model, INGOT_STATE, b->offset, data, b->bytes)
+             : refuse(model, "state", state);
+}
+
+ingot_status ingot_expert_uses(ingot_model *model, int layer, uint64_t *uses)
+{
+    if (!model || layer < 0 || layer >= model->program->signature.expert_layer_count)
+        return refuse(model, "expert layer", layer);
+
+    const ingot_expert_layer *layers = model->program->signature.expert_layers;
+    uint64_t offset = expert_counters(model->program)->offset;
+
+    for (int i = 0; i < layer; i++)
+        offset += layers[i].count * sizeof *uses;
+    return ingot_read(model, INGOT_STATE, offset, uses, layers[layer].count * sizeof *uses);
 }

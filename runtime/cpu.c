@@ -37,7 +37,7 @@ static void unmap_weights(const Shared *shared, char *weights)
 
 static void cpu_close(Shared *shared)
 {
-    unmap_weights(shared, shared->weights);
+    unmap_weights(shared, shared->weights[0]);
 }
 
 /* Touching the memory now makes a shortage show in create. Most calls never use the staging area.
@@ -83,7 +83,7 @@ static ingot_status cpu_create(ingot_model *m)
     m->stats.threads = thread_count(m->shared);
     m->stats.scratch_bytes = m->stats.threads * scratch_bytes;
     TRY(allocate(m, INGOT_STATE, &m->state));
-    TRY(allocate(m, INGOT_ARENA, &m->arena));
+    TRY(allocate(m, INGOT_ARENA, &m->arenas[0]));
     TRY(allocate(m, INGOT_STAGING, &m->staging));
     return ingot_pool_create(m->stats.threads, scratch_bytes, &cpu->pool);
 }
@@ -96,7 +96,7 @@ static void cpu_destroy(ingot_model *m)
         return;
     ingot_pool_destroy(cpu->pool);
     free(m->staging);
-    free(m->arena);
+    free(m->arenas[0]);
     free(m->state);
     free(cpu->arguments);
     free(cpu);
@@ -141,9 +141,9 @@ static ingot_status cpu_load_weights(ingot_model *m, const WeightsFile *file, bo
 
     const ingot_status status = ingot_weights_verify(file, checksum.sum);
 
-    unmap_weights(m->shared, status == INGOT_OK ? m->shared->weights : weights);
+    unmap_weights(m->shared, status == INGOT_OK ? m->shared->weights[0] : weights);
     TRY(status);
-    m->shared->weights = weights;
+    m->shared->weights[0] = weights;
     if (options->progress)
         options->progress(options->progress_context, bytes, bytes);
     return INGOT_OK;

@@ -10,12 +10,14 @@
 typedef unsigned CUresult, CUdevice_attribute, CUfunction_attribute, CUlaunchAttributeID;
 typedef unsigned CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle;
 typedef unsigned CUtensorMapL2promotion, CUtensorMapFloatOOBfill;
+typedef unsigned CUmemorytype;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUmod_st *CUmodule;
 typedef struct CUfunc_st *CUfunction;
 typedef struct CUkern_st *CUkernel;
+typedef struct CUarray_st *CUarray;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
 typedef struct CUgraph_st *CUgraph;
@@ -29,6 +31,7 @@ enum {
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     CU_MEMHOSTALLOC_PORTABLE = 1,
     CU_MEMHOSTALLOC_DEVICEMAP = 2,
+    CU_MEMORYTYPE_UNIFIED = 4,
     CU_STREAM_NON_BLOCKING = 1,
     CU_EVENT_DEFAULT = 0,
     CU_EVENT_DISABLE_TIMING = 2,
@@ -71,6 +74,24 @@ typedef struct {
 } CUDA_KERNEL_NODE_PARAMS;
 
 typedef struct {
+    size_t srcXInBytes, srcY, srcZ, srcLOD;
+    CUmemorytype srcMemoryType;
+    const void *srcHost;
+    CUdeviceptr srcDevice;
+    CUarray srcArray;
+    void *reserved0;
+    size_t srcPitch, srcHeight;
+    size_t dstXInBytes, dstY, dstZ, dstLOD;
+    CUmemorytype dstMemoryType;
+    void *dstHost;
+    CUdeviceptr dstDevice;
+    CUarray dstArray;
+    void *reserved1;
+    size_t dstPitch, dstHeight;
+    size_t WidthInBytes, Height, Depth;
+} CUDA_MEMCPY3D;
+
+typedef struct {
     unsigned char from_port, to_port, type, reserved[5];
 } CUgraphEdgeData;
 
@@ -108,6 +129,7 @@ typedef struct {
     X(DevicePrimaryCtxRelease_v2, CUdevice)                                                        \
     X(CtxPushCurrent_v2, CUcontext)                                                                \
     X(CtxPopCurrent_v2, CUcontext *)                                                               \
+    X(CtxEnablePeerAccess, CUcontext, unsigned)                                                    \
     X(MemGetInfo_v2, size_t *, size_t *)                                                           \
     X(MemAlloc_v2, CUdeviceptr *, size_t)                                                          \
     X(MemFree_v2, CUdeviceptr)                                                                     \
@@ -115,6 +137,7 @@ typedef struct {
     X(MemFreeHost, void *)                                                                         \
     X(MemcpyHtoDAsync_v2, CUdeviceptr, const void *, size_t, CUstream)                             \
     X(MemcpyDtoHAsync_v2, void *, CUdeviceptr, size_t, CUstream)                                   \
+    X(MemcpyDtoDAsync_v2, CUdeviceptr, CUdeviceptr, size_t, CUstream)                              \
     X(MemsetD8Async, CUdeviceptr, unsigned char, size_t, CUstream)                                 \
     X(StreamCreate, CUstream *, unsigned)                                                          \
     X(StreamDestroy_v2, CUstream)                                                                  \
@@ -140,6 +163,8 @@ typedef struct {
     X(GraphDestroy, CUgraph)                                                                       \
     X(GraphAddKernelNode_v2, CUgraphNode *, CUgraph, const CUgraphNode *, size_t,                  \
       const CUDA_KERNEL_NODE_PARAMS *)                                                             \
+    X(GraphAddMemcpyNode, CUgraphNode *, CUgraph, const CUgraphNode *, size_t,                     \
+      const CUDA_MEMCPY3D *, CUcontext)                                                            \
     X(GraphKernelNodeSetAttribute, CUgraphNode, CUlaunchAttributeID,                               \
       const CUlaunchAttributeValue *)                                                              \
     X(GraphAddDependencies_v2, CUgraph, const CUgraphNode *, const CUgraphNode *,                  \

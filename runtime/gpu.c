@@ -1,171 +1,5 @@
-/* The CUDA backend: choosing a device, memory, and the order of calls across streams. */
+/* The CUDA backend's instances: their memory, and the order of their calls across streams. */
 #include "gpu.h"
-
-enum { UPLOAD_PIECE_BYTES = 4 << 20 };
-
-/* Memory. */
-
-static uint64_t free_bytes(void)
-{
-    size_t available;
-    size_t total;
-
-    return ingot_cuda.MemGetInfo_v2(&available, &total) == CUDA_SUCCESS ? available : 0;
-}
-
-/* Other processes move the figure too, so it is only a guide. */
-static uint64_t bytes_taken_since(uint64_t free_before)
-{
-    const uint64_t now = free_bytes();
-
-    return now && now < free_before ? free_before - now : 0;
-}
-
-ingot_status ingot_gpu_allocate(const Shared *shared, uint64_t bytes, char **address)
-{
-    CUdeviceptr pointer;
-
-    if (!bytes)
-        return INGOT_OK;
-
-    const ingot_status status = CUDA(MemAlloc_v2, &pointer, bytes);
-
-    if (status == INGOT_OUT_OF_MEMORY)
-        return FAIL(status,
-                    "out of memory on GPU %d: %" PRIu64 " bytes are needed, and %" PRIu64
-                    " are available",
-                    shared->options.device, bytes, free_bytes());
-    TRY(status);
-    *address = (char *)(uintptr_t)pointer;
-    return INGOT_OK;
-}
-
-void ingot_gpu_free(char *address)
-{
-    if (address)
-        ingot_cuda.MemFree_v2(device_pointer(address));
-}
-
-/* Refuses with the whole need, where a failed allocation could name only a part. */
-static ingot_status check_room(const Shared *shared, ingot_region first)
-{
-    const uint64_t available = free_bytes();
-    uint64_t needed = 0;
-
-    for (int region = first; region < INGOT_REGIONS; region++)
-        needed += shared->program->region_bytes[region];
-    if (available && needed > available)
-        return FAIL(INGOT_OUT_OF_MEMORY,
-                    "out of memory on GPU %d: %s needs %" PRIu64 " bytes, and %" PRIu64
-                    " are available",
-                    shared->options.device, shared->program->signature.name, needed, available);
-    return INGOT_OK;
-}
-
-/* The device. */
-
-static ingot_status push_context(const Shared *shared)
-{
-    const GpuDevice *d = shared->device;
-
-    return CUDA(CtxPushCurrent_v2, d->context);
-}
-
-/* Passes `status` on, unless this is the first failure. */
-static ingot_status pop_context(ingot_status status)
-{
-    CUcontext popped;
-    const CUresult result = ingot_cuda.CtxPopCurrent_v2(&popped);
-
-    return status == INGOT_OK ? ingot_cuda_status(result, "cuCtxPopCurrent") : status;
-}
-
-static ingot_status choose_machine(Shared *shared, CUdevice device)
-{
-    const ingot_program *p = shared->program;
-    const char *wanted = shared->options.arch;
-    int major;
-    int minor;
-
-    TRY(CUDA(DeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
-    TRY(CUDA(DeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
-
-    const int capability = 10 * major + minor;
-
-    for (int i = 0; i < p->machine_count; i++) {
-        const ingot_machine *m = shared->machine = &p->machines[i];
-
-        if ((!wanted || strcmp(wanted, m->name) == 0) &&
-            (m->exact ? capability == m->capability : capability >= m->capability))
-            return INGOT_OK;
-    }
-    return FAIL(INGOT_NO_DEVICE,
-                "GPU %d is an sm_%d, which cannot run code for %s; build %s again "
-                "with another --arch",
-                shared->options.device, capability, wanted ? wanted : shared->machine->name,
-                p->signature.name);
-}
-
-static ingot_status load_program(Shared *shared)
-{
-    const ingot_program *p = shared->program;
-    GpuDevice *d = shared->device;
-    const uint64_t free_before = free_bytes();
-
-    TRY(check_room(shared, INGOT_WEIGHTS));
-    for (int k = 0; k < p->kernel_count; k++)
-        TRY(ingot_kernel_load(&d->kernels[k], p->kernels[k].name, &shared->machine->code[k]));
-    d->code_bytes = bytes_taken_since(free_before);
-    return ingot_gpu_allocate(shared, p->region_bytes[INGOT_WEIGHTS], &shared->weights);
-}
-
-static ingot_status gpu_open(Shared *shared)
-{
-    const int ordinal = shared->options.device;
-    GpuDevice *d = shared->device = NEW_ARRAY(GpuDevice, 1);
-    CUcontext context;
-    int count;
-
-    if (!d || !(d->kernels = NEW_ARRAY(GpuKernel, shared->program->kernel_count)))
-        return FAIL_NO_MEMORY();
-    TRY(ingot_cuda_load());
-    TRY(CUDA(DriverGetVersion, &d->driver_version));
-    TRY(CUDA(DeviceGetCount, &count));
-    if (ordinal < 0 || ordinal >= count)
-        return FAIL(INGOT_NO_DEVICE, "no GPU %d: this machine has %d", ordinal, count);
-    TRY(CUDA(DeviceGet, &d->device, ordinal));
-    TRY(choose_machine(shared, d->device));
-    TRY(CUDA(DevicePrimaryCtxRetain, &context, d->device));
-    d->context = context;
-    TRY(push_context(shared));
-    return pop_context(load_program(shared));
-}
-
-/* Tidying up goes on through failures, and leaves the message alone. */
-static bool push_quietly(const GpuDevice *d)
-{
-    return ingot_cuda.CtxPushCurrent_v2(d->context) == CUDA_SUCCESS;
-}
-
-static void gpu_close(Shared *shared)
-{
-    GpuDevice *d = shared->device;
-
-    if (!d)
-        return;
-    if (d->context) {
-        const bool pushed = push_quietly(d);
-
-        ingot_gpu_free(shared->weights);
-        for (int k = 0; k < shared->program->kernel_count; k++)
-            ingot_kernel_unload(&d->kernels[k]);
-        if (pushed)
-            pop_context(INGOT_DEVICE_ERROR);
-        ingot_cuda.DevicePrimaryCtxRelease_v2(d->device);
-    }
-    free(d->kernels);
-    free(d);
-}
 
 /* The order of calls. An event carries it from one stream to the next. A caller may destroy its
  * stream once a call returns, so there the event is recorded at once; on the streams that last, it
@@ -174,7 +8,7 @@ static void gpu_close(Shared *shared)
 static ingot_status record_done(Gpu *gpu)
 {
     if (!gpu->done_is_recorded)
-        TRY(CUDA(EventRecord, gpu->done, gpu->stream));
+        TRY(CUDA(EventRecord, gpu->lanes[0].done, gpu->stream));
     gpu->done_is_recorded = true;
     return INGOT_OK;
 }
@@ -186,7 +20,7 @@ static ingot_status switch_stream(Gpu *gpu, CUstream stream)
 
     if (gpu->busy && (stream != gpu->stream || per_thread)) {
         TRY(record_done(gpu));
-        TRY(CUDA(StreamWaitEvent, stream, gpu->done, 0));
+        TRY(CUDA(StreamWaitEvent, stream, gpu->lanes[0].done, 0));
     }
     gpu->stream = stream;
     gpu->busy = true;
@@ -198,19 +32,20 @@ static ingot_status gpu_enter(ingot_model *m, void *stream)
 {
     Gpu *gpu = m->device;
 
-    TRY(push_context(m->shared));
+    TRY(ingot_gpu_push(device_of(m, 0)));
 
-    const ingot_status status = switch_stream(gpu, stream == OWN_STREAM ? gpu->own : stream);
+    const ingot_status status =
+        switch_stream(gpu, stream == OWN_STREAM ? gpu->lanes[0].stream : stream);
 
-    return status == INGOT_OK ? status : pop_context(status);
+    return status == INGOT_OK ? status : ingot_gpu_pop(status);
 }
 
 static ingot_status gpu_leave(ingot_model *m)
 {
     Gpu *gpu = m->device;
-    const bool lasts = !gpu->stream || gpu->stream == gpu->own;
+    const bool lasts = !gpu->stream || gpu->stream == gpu->lanes[0].stream;
 
-    return pop_context(lasts ? INGOT_OK : record_done(gpu));
+    return ingot_gpu_pop(lasts ? INGOT_OK : record_done(gpu));
 }
 
 static ingot_status gpu_wait(ingot_model *m)
@@ -259,23 +94,16 @@ static ingot_status create_event(unsigned flags, CUevent *event)
     return INGOT_OK;
 }
 
-/* The fault word is host memory that kernels write to, so reading it costs no copy. */
-static ingot_status create_handles(ingot_model *m)
+static ingot_status create_lane(ingot_model *m, int index)
 {
-    Gpu *gpu = m->device;
+    Lane *lane = &((Gpu *)m->device)->lanes[index];
     CUstream stream;
-    void *fault;
 
     TRY(CUDA(StreamCreate, &stream, CU_STREAM_NON_BLOCKING));
-    gpu->stream = gpu->own = stream;
-    TRY(create_event(CU_EVENT_DISABLE_TIMING, &gpu->done));
-    TRY(create_event(CU_EVENT_DEFAULT, &gpu->start));
-    TRY(create_event(CU_EVENT_DEFAULT, &gpu->stop));
-    TRY(CUDA(MemHostAlloc, &fault, sizeof *m->fault,
-             CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP));
-    m->fault = fault;
-    *m->fault = 0;
-    return INGOT_OK;
+    lane->stream = stream;
+    TRY(create_event(CU_EVENT_DISABLE_TIMING, &lane->done));
+    return ingot_gpu_allocate(device_of(m, index), place_bytes(m->program, index, INGOT_ARENA),
+                              &m->arenas[index]);
 }
 
 /* Under a budget, a graph is built when it is first called. */
@@ -295,29 +123,34 @@ static ingot_status create_graphs(ingot_model *m)
     return INGOT_OK;
 }
 
-static ingot_status create_on_device(ingot_model *m)
+/* The fault word is host memory that kernels write to, so reading it costs no copy. */
+static ingot_status create_on_first_device(ingot_model *m)
 {
     const uint64_t *bytes = m->program->region_bytes;
-    const GpuDevice *d = m->shared->device;
+    const GpuShared *g = m->shared->device;
+    Gpu *gpu = m->device;
 
-    TRY(check_room(m->shared, INGOT_STATE));
-    TRY(create_handles(m));
-    TRY(ingot_gpu_allocate(m->shared, bytes[INGOT_STATE], &m->state));
-    TRY(ingot_gpu_allocate(m->shared, bytes[INGOT_ARENA], &m->arena));
-    TRY(ingot_gpu_allocate(m->shared, bytes[INGOT_STAGING], &m->staging));
+    gpu->stream = gpu->lanes[0].stream;
+    TRY(create_event(CU_EVENT_DEFAULT, &gpu->start));
+    TRY(create_event(CU_EVENT_DEFAULT, &gpu->stop));
+    TRY(ingot_gpu_allocate_pinned(sizeof *m->fault, (void **)&m->fault));
+    *m->fault = 0;
+    TRY(ingot_gpu_allocate(g->devices, bytes[INGOT_STATE], &m->state));
+    TRY(ingot_gpu_allocate(g->devices, bytes[INGOT_STAGING], &m->staging));
     if (m->state)
         TRY(gpu_fill(m, m->state, 0, bytes[INGOT_STATE]));
 
-    const uint64_t free_before = free_bytes();
+    const uint64_t free_before = ingot_gpu_free_bytes();
 
     TRY(create_graphs(m));
-    m->stats.driver_bytes = d->code_bytes + bytes_taken_since(free_before);
+    m->stats.driver_bytes = g->code_bytes + ingot_gpu_taken_since(free_before);
     return gpu_wait(m);
 }
 
 static ingot_status gpu_create(ingot_model *m)
 {
     const int addresses = most_arguments(m->program) + 2; /* the workspace and the fault word */
+    const GpuShared *g = m->shared->device;
     Gpu *gpu = m->device = NEW_ARRAY(Gpu, 1);
 
     if (!gpu)
@@ -327,85 +160,69 @@ static ingot_status gpu_create(ingot_model *m)
     gpu->parameters = NEW_ARRAY(void *, addresses + MAX_TENSOR_MAPS);
     if (!gpu->graphs || !gpu->addresses || !gpu->parameters)
         return FAIL_NO_MEMORY();
-    TRY(push_context(m->shared));
-    return pop_context(create_on_device(m));
+    TRY(ingot_gpu_check_room(m->shared, INGOT_STATE));
+    for (int i = 0; i < g->count; i++) {
+        TRY(ingot_gpu_push(&g->devices[i]));
+        TRY(ingot_gpu_pop(create_lane(m, i)));
+    }
+    TRY(ingot_gpu_push(g->devices));
+    return ingot_gpu_pop(create_on_first_device(m));
 }
 
-static void gpu_destroy(ingot_model *m)
+static void destroy_event(CUevent event)
+{
+    if (event)
+        ingot_cuda.EventDestroy_v2(event);
+}
+
+/* All the instance's work ends on the first device. */
+static void destroy_on_first_device(ingot_model *m)
 {
     Gpu *gpu = m->device;
 
-    if (!gpu)
-        return;
-
-    const bool pushed = push_quietly(m->shared->device);
-    const CUevent events[] = {gpu->done, gpu->start, gpu->stop};
-
-    if (gpu->own) {
-        switch_stream(gpu, gpu->own);
-        ingot_cuda.StreamSynchronize(gpu->own);
+    if (gpu->lanes[0].stream) {
+        switch_stream(gpu, gpu->lanes[0].stream);
+        ingot_cuda.StreamSynchronize(gpu->lanes[0].stream);
     }
     for (int e = 0; gpu->graphs && e < m->program->signature.entry_count; e++)
         ingot_graph_free(&gpu->graphs[e]);
     for (int k = 0; gpu->replacements && k < m->program->kernel_count; k++)
         ingot_kernel_unload(&gpu->replacements[k]);
     ingot_gpu_free(m->staging);
-    ingot_gpu_free(m->arena);
     ingot_gpu_free(m->state);
     if (m->fault)
         ingot_cuda.MemFreeHost(m->fault);
-    for (size_t i = 0; i < sizeof events / sizeof *events; i++)
-        if (events[i])
-            ingot_cuda.EventDestroy_v2(events[i]);
-    if (gpu->own)
-        ingot_cuda.StreamDestroy_v2(gpu->own);
-    if (pushed)
-        pop_context(INGOT_DEVICE_ERROR);
+    destroy_event(gpu->start);
+    destroy_event(gpu->stop);
+}
+
+static void destroy_lane(void *owner, int index)
+{
+    ingot_model *m = owner;
+    const Lane *lane = &((Gpu *)m->device)->lanes[index];
+
+    if (index == 0)
+        destroy_on_first_device(m);
+    ingot_gpu_free(m->arenas[index]);
+    destroy_event(lane->done);
+    if (lane->stream)
+        ingot_cuda.StreamDestroy_v2(lane->stream);
+}
+
+static void gpu_destroy(ingot_model *m)
+{
+    const GpuShared *g = m->shared->device;
+    Gpu *gpu = m->device;
+
+    if (!gpu)
+        return;
+    for (int i = 0; i < g->count; i++)
+        ingot_gpu_tidy(&g->devices[i], destroy_lane, m, i);
     free(gpu->replacements);
     free(gpu->parameters);
     free(gpu->addresses);
     free(gpu->graphs);
     free(gpu);
-}
-
-/* Weights pass through one small buffer. It is pageable, so a copy returns once it has been read.
- */
-static ingot_status stream_weights(ingot_model *m, const WeightsFile *file, char *piece,
-                                   bool upload)
-{
-    const ingot_options *options = &m->shared->options;
-    const uint64_t total = file->header.bytes;
-    uint64_t checksum = 0;
-
-    for (uint64_t done = 0; done < total;) {
-        const size_t bytes = total - done < UPLOAD_PIECE_BYTES ? total - done : UPLOAD_PIECE_BYTES;
-
-        TRY(ingot_weights_read(file, done, piece, bytes));
-        checksum += ingot_checksum(piece, bytes, done);
-        if (upload)
-            TRY(gpu_copy_in(m, m->shared->weights + done, piece, bytes));
-        done += bytes;
-        if (options->progress)
-            options->progress(options->progress_context, done, total);
-    }
-    TRY(gpu_wait(m));
-    return ingot_weights_verify(file, checksum);
-}
-
-/* Weights in use are overwritten only by a file that has been read through and found whole. */
-static ingot_status gpu_load_weights(ingot_model *m, const WeightsFile *file, bool replacing)
-{
-    char *piece = malloc(UPLOAD_PIECE_BYTES);
-
-    if (!piece)
-        return FAIL_NO_MEMORY();
-
-    ingot_status status = replacing ? stream_weights(m, file, piece, false) : INGOT_OK;
-
-    if (status == INGOT_OK)
-        status = stream_weights(m, file, piece, true);
-    free(piece);
-    return status;
 }
 
 /* Measuring. */
@@ -450,6 +267,8 @@ static ingot_status gpu_replace_kernel(ingot_model *m, int kernel, const ingot_c
 {
     Gpu *gpu = m->device;
 
+    if (((const GpuShared *)m->shared->device)->count > 1)
+        return FAIL(INGOT_BAD_ARGUMENT, "kernels are replaced only in a program on one device");
     if (!gpu->replacements && !(gpu->replacements = NEW_ARRAY(GpuKernel, m->program->kernel_count)))
         return FAIL_NO_MEMORY();
     TRY(gpu_wait(m));
@@ -465,20 +284,20 @@ static ingot_status gpu_replace_kernel(ingot_model *m, int kernel, const ingot_c
     ingot_status status = ingot_kernel_load(k, m->program->kernels[kernel].name, code);
 
     if (status == INGOT_OK)
-        status = ingot_gpu_allocate(m->shared, code->workspace_bytes, &k->workspace);
+        status = ingot_gpu_allocate(device_of(m, 0), code->workspace_bytes, &k->workspace);
     if (status != INGOT_OK)
         ingot_kernel_unload(k);
     return status;
 }
 
 const struct ingot_backend ingot_cuda_backend = {
-    .open = gpu_open,
-    .close = gpu_close,
+    .open = ingot_gpu_open,
+    .close = ingot_gpu_close,
     .create = gpu_create,
     .destroy = gpu_destroy,
     .enter = gpu_enter,
     .leave = gpu_leave,
-    .load_weights = gpu_load_weights,
+    .load_weights = ingot_gpu_load_weights,
     .copy_in = gpu_copy_in,
     .copy_out = gpu_copy_out,
     .fill = gpu_fill,

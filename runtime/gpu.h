@@ -1,5 +1,5 @@
-/* The CUDA backend's parts: the device (gpu.c), kernels (gpu_kernel.c) and graphs (gpu_graph.c).
- * Everything here is called with the device's context current. */
+/* The CUDA backend's parts: what clones share (gpu_device.c), instances (gpu.c), kernels
+ * (gpu_kernel.c) and graphs (gpu_graph.c). During a call the first device's context is current. */
 #ifndef INGOT_RUNTIME_GPU_H
 #define INGOT_RUNTIME_GPU_H
 
@@ -18,14 +18,21 @@ typedef struct {
     char *workspace; /* a replacement's own; else the plan gives each command one */
 } GpuKernel;
 
-/* Shared.device. */
+/* One of the plan's devices. Several may be the same GPU. */
 typedef struct {
+    int ordinal, capability;
     CUdevice device;
     CUcontext context; /* the primary one, which other libraries in the process use too */
-    int driver_version;
     GpuKernel *kernels;
-    uint64_t code_bytes;
 } GpuDevice;
+
+/* Shared.device. */
+typedef struct {
+    int count;
+    GpuDevice devices[INGOT_MAX_DEVICES];
+    int driver_version;
+    uint64_t code_bytes;
+} GpuShared;
 
 /* An entry's first `command_count` commands. It may be dropped and built again at any time. */
 typedef struct {
@@ -40,12 +47,18 @@ typedef struct {
     int port_user_count;
 } GpuGraph;
 
+/* An instance's stream on one device. The event orders its work, or on the first device that of a
+ * caller's stream, before another stream's. */
+typedef struct {
+    CUstream stream;
+    CUevent done;
+} Lane;
+
 /* ingot_model.device. */
 typedef struct {
-    CUstream own;
-    CUstream stream; /* of the current call, or the last */
-    bool busy;       /* work may still be queued on `stream` */
-    CUevent done;    /* orders a call after the last one, on another stream */
+    Lane lanes[INGOT_MAX_DEVICES]; /* graphs need only the first */
+    CUstream stream;               /* of the current call, or the last */
+    bool busy;                     /* work may still be queued on `stream` */
     bool done_is_recorded;
     CUevent start, stop;
     GpuGraph *graphs;        /* one for each entry */
@@ -61,7 +74,31 @@ static inline CUdeviceptr device_pointer(const char *address)
     return (uintptr_t)address;
 }
 
-ingot_status ingot_gpu_allocate(const Shared *shared, uint64_t bytes, char **address);
+static inline const GpuDevice *device_of(const ingot_model *m, int index)
+{
+    return &((const GpuShared *)m->shared->device)->devices[index];
+}
+
+ingot_status ingot_gpu_open(Shared *shared);
+void ingot_gpu_close(Shared *shared);
+ingot_status ingot_gpu_load_weights(ingot_model *m, const WeightsFile *file, bool replacing);
+
+/* A pop passes `status` on, unless it is itself the first failure. */
+ingot_status ingot_gpu_push(const GpuDevice *d);
+ingot_status ingot_gpu_pop(ingot_status status);
+
+/* Calls `tidy` in the device's context, or without it if that fails. */
+void ingot_gpu_tidy(const GpuDevice *d, void (*tidy)(void *owner, int index), void *owner,
+                    int index);
+
+/* Refuses with a GPU's whole need, from `first` on, where an allocation could name only a part. */
+ingot_status ingot_gpu_check_room(const Shared *shared, ingot_region first);
+
+/* These are of the current context. Other processes move its free bytes too. */
+uint64_t ingot_gpu_free_bytes(void);
+uint64_t ingot_gpu_taken_since(uint64_t free_before);
+ingot_status ingot_gpu_allocate(const GpuDevice *d, uint64_t bytes, char **address);
+ingot_status ingot_gpu_allocate_pinned(uint64_t bytes, void **address);
 void ingot_gpu_free(char *address);
 
 /* After a failed load, the kernel is still to be unloaded. */
@@ -77,6 +114,9 @@ typedef struct {
 } Launch;
 
 ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch *launch);
+CUDA_MEMCPY3D ingot_copy_prepare(const ingot_model *m, int entry, int command);
+
+/* Queues one command of either kind, without a graph. */
 ingot_status ingot_launch_alone(ingot_model *m, int entry, int command);
 
 /* After a failed init, the graph is still to be freed. */

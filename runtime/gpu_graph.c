@@ -79,38 +79,59 @@ void ingot_graph_free(GpuGraph *g)
     free(g->nodes);
 }
 
+static bool is_copy(const GpuGraph *g, int command)
+{
+    return g->model->program->kernels[schedule_of(g)->commands[command].kernel].is_copy;
+}
+
 static ingot_status add_node(GpuGraph *g, int command)
 {
-    static const CUgraphEdgeData programmatic = {.from_port =
-                                                     CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-    const bool overlaps = g->model->shared->machine->capability >= FIRST_OVERLAPPING_CAPABILITY;
-    const ingot_schedule *s = schedule_of(g);
-    const ingot_command *c = &s->commands[command];
     CUgraphNode *node = &g->nodes[command];
     Launch launch;
 
+    if (is_copy(g, command)) {
+        const CUDA_MEMCPY3D copy = ingot_copy_prepare(g->model, g->entry, command);
+
+        return CUDA(GraphAddMemcpyNode, node, g->graph, NULL, 0, &copy,
+                    device_of(g->model, schedule_of(g)->commands[command].device)->context);
+    }
     TRY(ingot_launch_prepare(g->model, g->entry, command, &launch));
     TRY(CUDA(GraphAddKernelNode_v2, node, g->graph, NULL, 0, &launch.node));
     if (launch.clustered)
         TRY(CUDA(GraphKernelNodeSetAttribute, *node, launch.cluster.id, &launch.cluster.value));
-    for (int i = 0; i < c->after_count; i++)
-        TRY(CUDA(GraphAddDependencies_v2, g->graph, &g->nodes[s->predecessors[c->after + i]], node,
-                 overlaps ? &programmatic : NULL, 1));
     return INGOT_OK;
+}
+
+/* Only two kernels of one device can overlap. */
+static ingot_status add_edge(GpuGraph *g, int from, int to)
+{
+    static const CUgraphEdgeData programmatic = {.from_port =
+                                                     CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    const ingot_command *commands = schedule_of(g)->commands;
+    const bool overlaps = g->model->shared->machine->capability >= FIRST_OVERLAPPING_CAPABILITY &&
+                          commands[from].device == commands[to].device && !is_copy(g, from) &&
+                          !is_copy(g, to);
+
+    return CUDA(GraphAddDependencies_v2, g->graph, &g->nodes[from], &g->nodes[to],
+                overlaps ? &programmatic : NULL, 1);
 }
 
 /* The upload makes the driver allocate now what the first launch would have. */
 static ingot_status build(GpuGraph *g)
 {
     const Gpu *gpu = g->model->device;
+    const ingot_schedule *s = schedule_of(g);
     CUgraph graph;
     CUgraphExec exec;
 
     TRY(CUDA(GraphCreate, &graph, 0));
     g->graph = graph;
-    for (int c = 0; c < g->command_count; c++)
+    for (int c = 0; c < g->command_count; c++) {
         TRY(add_node(g, c));
+        for (int i = 0; i < s->commands[c].after_count; i++)
+            TRY(add_edge(g, s->predecessors[s->commands[c].after + i], c));
+    }
     TRY(CUDA(GraphInstantiateWithFlags, &exec, graph, 0));
     g->exec = exec;
     TRY(CUDA(GraphUpload, exec, gpu->stream));

@@ -94,7 +94,7 @@ static uint64_t map_extent_bytes(const ingot_tensor_map *t)
     return bytes;
 }
 
-static ingot_status encode_map(const GpuDevice *d, const ingot_tensor_map *t, char *argument,
+static ingot_status encode_map(const GpuShared *g, const ingot_tensor_map *t, char *argument,
                                CUtensorMap *map)
 {
     void *base = argument + t->offset_bytes;
@@ -109,19 +109,18 @@ static ingot_status encode_map(const GpuDevice *d, const ingot_tensor_map *t, ch
                  t->stride_bytes + 1, t->box, t->steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                  map_swizzle(t->swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-    if (d->driver_version <= LAST_DRIVER_WITH_MAP_FAULT && map_extent_bytes(t) < SMALL_TENSOR_BYTES)
+    if (g->driver_version <= LAST_DRIVER_WITH_MAP_FAULT && map_extent_bytes(t) < SMALL_TENSOR_BYTES)
         map->opaque[1] &= ~(UINT64_C(1) << SMALL_TENSOR_BIT);
     return INGOT_OK;
 }
 
-static const GpuKernel *kernel_in_use(const ingot_model *m, int kernel)
+static const GpuKernel *kernel_in_use(const ingot_model *m, const ingot_command *c)
 {
     const Gpu *gpu = m->device;
-    const GpuDevice *d = m->shared->device;
 
-    if (gpu->replacements && gpu->replacements[kernel].code)
-        return &gpu->replacements[kernel];
-    return &d->kernels[kernel];
+    if (gpu->replacements && gpu->replacements[c->kernel].code)
+        return &gpu->replacements[c->kernel];
+    return &device_of(m, c->device)->kernels[c->kernel];
 }
 
 ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch *launch)
@@ -130,7 +129,7 @@ ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch
     const ingot_schedule *s = &m->program->schedules[entry];
     const ingot_command *c = &s->commands[command];
     const ingot_kernel *kernel = &m->program->kernels[c->kernel];
-    const GpuKernel *k = kernel_in_use(m, c->kernel);
+    const GpuKernel *k = kernel_in_use(m, c);
     const ingot_code *code = k->code;
     int count = 0;
 
@@ -165,9 +164,22 @@ ingot_status ingot_launch_prepare(ingot_model *m, int entry, int command, Launch
     return INGOT_OK;
 }
 
-ingot_status ingot_launch_alone(ingot_model *m, int entry, int command)
+CUDA_MEMCPY3D ingot_copy_prepare(const ingot_model *m, int entry, int command)
 {
-    const Gpu *gpu = m->device;
+    const ingot_schedule *s = &m->program->schedules[entry];
+    const ingot_argument *x = &s->arguments[s->commands[command].arguments];
+
+    return (CUDA_MEMCPY3D){.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                           .srcDevice = device_pointer(argument_address(m, &x[0])),
+                           .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                           .dstDevice = device_pointer(argument_address(m, &x[1])),
+                           .WidthInBytes = m->program->buffers[x[0].buffer].bytes,
+                           .Height = 1,
+                           .Depth = 1};
+}
+
+static ingot_status launch_on(ingot_model *m, int entry, int command, CUstream stream)
+{
     Launch launch;
 
     TRY(ingot_launch_prepare(m, entry, command, &launch));
@@ -180,9 +192,38 @@ ingot_status ingot_launch_alone(ingot_model *m, int entry, int command)
                                    .blockDimY = 1,
                                    .blockDimZ = 1,
                                    .sharedMemBytes = n->sharedMemBytes,
-                                   .hStream = gpu->stream,
+                                   .hStream = stream,
                                    .attrs = &launch.cluster,
                                    .numAttrs = launch.clustered};
 
     return CUDA(LaunchKernelEx, &config, n->func, n->kernelParams, NULL);
+}
+
+static ingot_status launch_in_lane(ingot_model *m, int entry, int command, const Lane *lane)
+{
+    const Gpu *gpu = m->device;
+
+    TRY(CUDA(StreamWaitEvent, lane->stream, gpu->lanes[0].done, 0));
+    TRY(launch_on(m, entry, command, lane->stream));
+    return CUDA(EventRecord, lane->done, lane->stream);
+}
+
+/* A kernel of another device branches off the call's stream, and joins it again. */
+ingot_status ingot_launch_alone(ingot_model *m, int entry, int command)
+{
+    const Gpu *gpu = m->device;
+    const ingot_command *c = &m->program->schedules[entry].commands[command];
+
+    if (m->program->kernels[c->kernel].is_copy) {
+        const CUDA_MEMCPY3D copy = ingot_copy_prepare(m, entry, command);
+
+        return CUDA(MemcpyDtoDAsync_v2, copy.dstDevice, copy.srcDevice, copy.WidthInBytes,
+                    gpu->stream);
+    }
+    if (c->device == 0)
+        return launch_on(m, entry, command, gpu->stream);
+    TRY(CUDA(EventRecord, gpu->lanes[0].done, gpu->stream));
+    TRY(ingot_gpu_push(device_of(m, c->device)));
+    TRY(ingot_gpu_pop(launch_in_lane(m, entry, command, &gpu->lanes[c->device])));
+    return CUDA(StreamWaitEvent, gpu->stream, gpu->lanes[c->device].done, 0);
 }

@@ -97,21 +97,27 @@ static ingot_status poison_call(ingot_model *m, int entry)
 
     for (int i = e->input_count; i < port_count(m->program, entry); i++)
         TRY(poison(m, m->ports[i], e->ports[i].bytes));
-    return poison(m, m->arena, m->program->region_bytes[INGOT_ARENA]);
+    return poison(m, m->arenas[0], m->program->region_bytes[INGOT_ARENA]);
 }
 
-ingot_status ingot_guarded_step(ingot_model *m, int entry, int command)
+static Step step_of(ingot_model *m, int entry, int command)
 {
     const ingot_schedule *schedule = &m->program->schedules[entry];
     const ingot_command *c = &schedule->commands[command];
-    const Step s = {m, schedule, command, c, &m->program->kernels[c->kernel]};
 
-    if (command == 0)
-        TRY(poison_call(m, entry));
+    return (Step){m, schedule, command, c, &m->program->kernels[c->kernel]};
+}
+
+/* What died in a command is poisoned as the next begins, so a checker can still read it. */
+ingot_status ingot_guarded_step(ingot_model *m, int entry, int command)
+{
+    const Step s = step_of(m, entry, command),
+               previous = step_of(m, entry, command ? command - 1 : 0);
+
+    TRY(command ? each_buffer(&previous, poison_dying) : poison_call(m, entry));
     TRY(each_buffer(&s, raise_fences));
     TRY(m->backend->step(m, entry, command));
-    TRY(each_buffer(&s, check_fences));
-    return each_buffer(&s, poison_dying);
+    return each_buffer(&s, check_fences);
 }
 
 ingot_status ingot_guarded_run(ingot_model *m, int entry)

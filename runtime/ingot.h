@@ -48,7 +48,7 @@ typedef struct {
     size_t size;
     const char *weights; /* default: NAME.weights beside the library or executable, else in "." */
     const char *arch;    /* one of those built; default: the first that this machine runs */
-    int device;          /* the GPU's ordinal */
+    int device;          /* the GPU's ordinal; with --devices, it is added to theirs */
     int threads;         /* of the CPU target; default: one for each processor we may run on */
     int sequential;      /* launch kernels one by one, without a graph, for profilers */
     ingot_graph_budget *graph_budget;
@@ -75,6 +75,7 @@ typedef struct {
     uint64_t sequential_calls; /* on a GPU, those that ran without a graph */
     const char *arch;
     int threads;
+    uint64_t host_bytes; /* pinned, for experts that are not resident; shared with clones */
 } ingot_statistics;
 
 /* An input, an output or a state. Elements are dense, in row-major order. */
@@ -92,12 +93,30 @@ typedef struct {
     const ingot_tensor *ports; /* the inputs, then the outputs */
 } ingot_entry;
 
+enum { INGOT_HOST = -1 };
+
+/* What one device holds, or the host's pinned memory. */
+typedef struct {
+    int device; /* the GPU's ordinal, or INGOT_HOST */
+    int tensors, experts;
+    uint64_t weights_bytes, state_bytes, arena_bytes, staging_bytes;
+} ingot_place;
+
+/* The experts that one router picks among, in a program built with --expert-budget. */
+typedef struct {
+    int count;
+    const uint8_t *resident; /* 1 for each that is in device memory, else 0 */
+} ingot_expert_layer;
+
 typedef struct {
     const char *name;
     const char *target; /* "cuda" or "cpu" */
     int entry_count, state_count;
     const ingot_entry *entries;
     const ingot_tensor *states;
+    int place_count, expert_layer_count;
+    const ingot_place *places; /* the devices, then the host if it holds any experts */
+    const ingot_expert_layer *expert_layers;
 } ingot_signature;
 
 const ingot_signature *ingot_program_signature(const ingot_program *program);
@@ -136,6 +155,9 @@ ingot_status ingot_set_state(ingot_model *model, int state, const void *data);
 ingot_status ingot_load_weights(ingot_model *model, const char *path);
 
 ingot_status ingot_stats(ingot_model *model, ingot_statistics *stats);
+
+/* How often each expert of a layer has been chosen since create, after the queued calls. */
+ingot_status ingot_expert_uses(ingot_model *model, int layer, uint64_t *uses);
 
 /* Why the instance's last failed call failed; for NULL, this thread's, as after a failed create. */
 const char *ingot_error(const ingot_model *model);

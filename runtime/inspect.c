@@ -4,13 +4,10 @@
 static ingot_status check_range(const ingot_model *m, ingot_region region, uint64_t offset,
                                 const void *data, uint64_t bytes)
 {
-    const uint64_t *limits = m->program->region_bytes;
-
     if (bytes && !data)
         return FAIL(INGOT_BAD_ARGUMENT, "the data is NULL");
-    if ((unsigned)region >= INGOT_REGIONS || offset > limits[region] ||
-        bytes > limits[region] - offset)
-        return FAIL(INGOT_BAD_ARGUMENT, "the bytes lie outside their region");
+    if ((unsigned)region >= INGOT_REGIONS || bytes > locate(m, region, offset).room)
+        return FAIL(INGOT_BAD_ARGUMENT, "the bytes lie outside their allocation");
     return INGOT_OK;
 }
 
@@ -18,8 +15,13 @@ static ingot_status read_region(ingot_model *m, ingot_region region, uint64_t of
                                 uint64_t bytes)
 {
     TRY(check_range(m, region, offset, data, bytes));
-    if (bytes)
-        TRY(m->backend->copy_out(m, data, region_address(m, region) + offset, bytes));
+
+    const Location from = locate(m, region, offset);
+
+    if (from.on_host)
+        memcpy(data, from.address, bytes);
+    else if (bytes)
+        TRY(m->backend->copy_out(m, data, from.address, bytes));
     return m->backend->wait(m);
 }
 
@@ -30,7 +32,7 @@ static ingot_status write_region(ingot_model *m, ingot_region region, uint64_t o
     if (region == INGOT_WEIGHTS)
         return FAIL(INGOT_BAD_ARGUMENT, "weights are replaced whole, from a file");
     if (bytes)
-        TRY(m->backend->copy_in(m, region_address(m, region) + offset, data, bytes));
+        TRY(m->backend->copy_in(m, locate(m, region, offset).address, data, bytes));
     return m->backend->wait(m);
 }
 

@@ -108,7 +108,11 @@ static void free_instance(ingot_model *m)
 static ingot_statistics planned_stats(const Shared *shared)
 {
     const uint64_t *bytes = shared->program->region_bytes;
-    ingot_statistics s = {.weights_bytes = bytes[INGOT_WEIGHTS],
+    const ingot_signature *signature = &shared->program->signature;
+    const ingot_place *last = &signature->places[signature->place_count - 1];
+    const uint64_t host_bytes = last->device == INGOT_HOST ? last->weights_bytes : 0;
+    ingot_statistics s = {.weights_bytes = bytes[INGOT_WEIGHTS] - host_bytes,
+                          .host_bytes = host_bytes,
                           .state_bytes = bytes[INGOT_STATE],
                           .arena_bytes = bytes[INGOT_ARENA],
                           .staging_bytes = bytes[INGOT_STAGING],

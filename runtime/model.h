@@ -33,7 +33,7 @@ typedef struct {
     const ingot_program *program;
     const ingot_machine *machine;
     ingot_options options; /* its strings last only through ingot_create */
-    char *weights;
+    char *weights[INGOT_MAX_PLACES];
     void *device; /* the backend's */
 
     pthread_mutex_t lock; /* guards `instances`; taken before any instance's */
@@ -47,7 +47,7 @@ struct ingot_model {
     ingot_model *next;
 
     pthread_mutex_t lock; /* guards the rest */
-    char *state, *arena, *staging;
+    char *state, *staging, *arenas[INGOT_MAX_PLACES];
     char **ports;    /* where the current call's are */
     uint32_t *fault; /* host memory; 0, or the code of a fault not yet reported */
     void *device;    /* the backend's */
@@ -111,19 +111,40 @@ ingot_status ingot_weights_load(ingot_model *m, const char *path, bool replacing
 ingot_status ingot_weights_read(const WeightsFile *file, uint64_t offset, void *data, size_t bytes);
 ingot_status ingot_weights_verify(const WeightsFile *file, uint64_t checksum);
 
-static inline char *region_address(const ingot_model *m, ingot_region region)
+static inline uint64_t place_bytes(const ingot_program *p, int place, ingot_region region)
 {
-    char *const bases[] = {m->shared->weights, m->state, m->arena, m->staging};
+    const ingot_place *x = &p->signature.places[place];
+    const uint64_t bytes[] = {x->weights_bytes, x->state_bytes, x->arena_bytes, x->staging_bytes};
 
-    return bases[region];
+    return bytes[region];
 }
 
-/* Where the plan puts a buffer. An empty region has no address, and neither have its buffers. */
+typedef struct {
+    char *address; /* NULL at a region's end */
+    uint64_t room; /* the bytes from there to the end of its allocation */
+    bool on_host;
+} Location;
+
+static inline Location locate(const ingot_model *m, ingot_region region, uint64_t offset)
+{
+    const ingot_signature *s = &m->program->signature;
+
+    for (int place = 0; place < s->place_count; place++) {
+        char *const bases[] = {m->shared->weights[place], m->state, m->arenas[place], m->staging};
+        const uint64_t bytes = place_bytes(m->program, place, region);
+
+        if (offset < bytes)
+            return (Location){bases[region] + offset, bytes - offset,
+                              s->places[place].device == INGOT_HOST};
+        offset -= bytes;
+    }
+    return (Location){0};
+}
+
+/* Where the plan puts a buffer. */
 static inline char *planned_address(const ingot_model *m, const ingot_buffer *b)
 {
-    char *base = region_address(m, b->region);
-
-    return base ? base + b->offset : NULL;
+    return locate(m, b->region, b->offset).address;
 }
 
 /* Where the current call finds it. */

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 /* Changes with these tables: programs linked together share one copy of the runtime. */
-enum { INGOT_PROGRAM_VERSION = 1 };
+enum { INGOT_PROGRAM_VERSION = 2 };
 
 static inline int ingot_dtype_bytes(ingot_dtype dtype)
 {
@@ -19,7 +19,10 @@ static inline int ingot_dtype_bytes(ingot_dtype dtype)
     return bytes[dtype];
 }
 
-/* The allocations of an instance. */
+enum { INGOT_MAX_DEVICES = 16, INGOT_MAX_PLACES = INGOT_MAX_DEVICES + 1 };
+
+/* A region's offsets run through each place's part of it in turn, and each part is one allocation.
+ */
 typedef enum { INGOT_WEIGHTS, INGOT_STATE, INGOT_ARENA, INGOT_STAGING, INGOT_REGIONS } ingot_region;
 
 /* A buffer in INGOT_STAGING is a port, which a caller's own memory may stand in for. */
@@ -70,6 +73,7 @@ typedef struct {
     int argument_count;
     const char *access; /* a letter for each argument: r(ead), w(ritten) or u(pdated) */
     bool faults;
+    bool is_copy; /* of its first argument to its second, on another device; it has no code */
     double flops, bytes; /* the least work it can do */
 } ingot_kernel;
 
@@ -96,7 +100,7 @@ typedef struct {
 } ingot_argument;
 
 typedef struct {
-    int kernel;
+    int kernel, device;
     int arguments;          /* where its own start among the schedule's */
     int workspace;          /* a buffer, or INGOT_NO_BUFFER */
     int after, after_count; /* likewise, its direct predecessors */
@@ -125,7 +129,7 @@ struct ingot_program {
     const ingot_kernel *kernels;
     const ingot_machine *machines;   /* best first */
     const char *const *faults;       /* fault c is faults[c - 1], as "place: error: message" */
-    const int *states;               /* their buffers */
+    const int *states;               /* their buffers; with expert layers, one more counts uses */
     const ingot_schedule *schedules; /* one for each entry */
 };
 

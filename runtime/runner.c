@@ -15,6 +15,7 @@ typedef enum {
     REPEAT,
     LOAD_STATE,
     SAVE_STATE,
+    RECORD_EXPERTS,
     WEIGHTS,
     BENCH,
     PROFILE,
@@ -39,6 +40,7 @@ static const struct {
     [REPEAT] = {"--repeat", "N", "calls N times; state carries over"},
     [LOAD_STATE] = {"--load-state", "FILE", "starts from saved state"},
     [SAVE_STATE] = {"--save-state", "FILE", "saves the state after the last call"},
+    [RECORD_EXPERTS] = {"--record-experts", "FILE", "writes how often each expert was used"},
     [WEIGHTS] = {"--weights", "FILE", "other prepared weights, from `ingot weights`"},
     [BENCH] = {"--bench", NULL, "times the entry; inputs not given are made up"},
     [PROFILE] = {"--profile", NULL, "times each kernel, and writes a Chrome trace"},
@@ -338,8 +340,11 @@ static void run_entry(Run *run, const Arguments *args, const ingot_options *opti
     const char *const *given = args->values;
     const int repeats = number(args, REPEAT, 1, 1);
     const bool profiles = given[PROFILE] || given[TRACE];
-    const bool calls = !(given[BENCH] || profiles) || given[OUTPUT] || given[SAVE_STATE];
+    const bool calls =
+        !(given[BENCH] || profiles) || given[OUTPUT] || given[SAVE_STATE] || given[RECORD_EXPERTS];
 
+    if (given[RECORD_EXPERTS] && !run->program->signature.expert_layer_count)
+        die("this program counts no experts; build it with --expert-budget");
     run->entry = find_entry(&run->program->signature, given[ENTRY]);
 
     const ingot_entry *e = &run->program->signature.entries[run->entry];
@@ -367,6 +372,9 @@ static void run_entry(Run *run, const Arguments *args, const ingot_options *opti
         tensor_print(&run->outputs.items[i]);
     if (given[SAVE_STATE])
         save_state(run, given[SAVE_STATE]);
+    if (given[RECORD_EXPERTS])
+        record_experts(run, given[RECORD_EXPERTS]);
+    report_experts(run);
 }
 
 int main(int argc, char **argv)

@@ -77,6 +77,10 @@ void require(const Run *run, ingot_status status); /* ends the run unless it is 
 /* runner_describe.c. `stats` is NULL if no instance could be made. */
 void describe(const ingot_program *p, const ingot_statistics *stats, bool json);
 
+/* runner_experts.c. */
+void report_experts(const Run *run);
+void record_experts(const Run *run, const char *path);
+
 /* runner_measure.c. Both make up the inputs that are not given, and leave the state as it was. */
 void bench(Run *run);
 void profile(Run *run, const char *trace_path);

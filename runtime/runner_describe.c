@@ -1,15 +1,52 @@
 /* --describe: a program's entries, state and memory. */
 #include "runner.h"
 
-static const char *const region_names[INGOT_REGIONS] = {"weights", "state", "arena", "staging"};
-
-static uint64_t total_bytes(const ingot_program *p)
+/* The total is of the devices: what lies in the host's memory stands apart. */
+static ingot_place on_devices(const ingot_signature *s)
 {
-    uint64_t total = 0;
+    ingot_place sum = {0};
 
-    for (int r = 0; r < INGOT_REGIONS; r++)
-        total += p->region_bytes[r];
-    return total;
+    for (const ingot_place *p = s->places;
+         p < s->places + s->place_count && p->device != INGOT_HOST; p++) {
+        sum.weights_bytes += p->weights_bytes;
+        sum.state_bytes += p->state_bytes;
+        sum.arena_bytes += p->arena_bytes;
+        sum.staging_bytes += p->staging_bytes;
+    }
+    return sum;
+}
+
+typedef enum { AS_LINES, AS_PHRASE, AS_JSON } Style;
+
+static void print_bytes(ingot_place p, Style style)
+{
+    static const char *const names[] = {"weights", "state", "arena", "staging", "total"};
+    const uint64_t bytes[] = {p.weights_bytes, p.state_bytes, p.arena_bytes, p.staging_bytes,
+                              p.weights_bytes + p.state_bytes + p.arena_bytes + p.staging_bytes};
+
+    for (size_t i = 0; i < sizeof bytes / sizeof *bytes; i++) {
+        if (style == AS_LINES)
+            printf("  %-8s %14" PRIu64 "\n", names[i], bytes[i]);
+        else
+            printf(style == AS_JSON ? "%s\"%s\": %" PRIu64 : "%s%s %" PRIu64, i ? ", " : "",
+                   names[i], bytes[i]);
+    }
+}
+
+static void print_places(const ingot_signature *s)
+{
+    for (int i = 0; s->place_count > 1 && i < s->place_count; i++) {
+        const ingot_place *p = &s->places[i];
+
+        fputs(i ? "" : "\n", stdout);
+        if (p->device == INGOT_HOST)
+            fputs("pinned host", stdout);
+        else
+            printf("device %d (GPU %d)", i, p->device);
+        printf(": %d tensors, %d experts; bytes of ", p->tensors, p->experts);
+        print_bytes(*p, AS_PHRASE);
+        putchar('\n');
+    }
 }
 
 static void print_text(const ingot_program *p, const ingot_statistics *stats)
@@ -31,15 +68,14 @@ static void print_text(const ingot_program *p, const ingot_statistics *stats)
     for (int i = 0; i < s->state_count; i++)
         printf("%sstate %s: %s\n", i ? "" : "\n", s->states[i].name, type_text(&s->states[i]));
     puts("\nmemory in bytes");
-    for (int r = 0; r < INGOT_REGIONS; r++)
-        printf("  %-8s %14" PRIu64 "\n", region_names[r], p->region_bytes[r]);
-    printf("  %-8s %14" PRIu64 "\n", "total", total_bytes(p));
+    print_bytes(on_devices(s), AS_LINES);
     if (stats && stats->threads)
         printf("  and %" PRIu64 " of scratch for %d threads\n", stats->scratch_bytes,
                stats->threads);
     else if (stats)
         printf("  and about %" PRIu64 " of the driver's, for code and graphs\n",
                stats->driver_bytes);
+    print_places(s);
 }
 
 static void print_tensors(const char *key, const ingot_tensor *tensors, int first, int count)
@@ -76,9 +112,21 @@ static void print_json(const ingot_program *p, const ingot_statistics *stats)
     fputs("],\n ", stdout);
     print_tensors("states", s->states, 0, s->state_count);
     fputs(",\n \"memory\": {", stdout);
-    for (int r = 0; r < INGOT_REGIONS; r++)
-        printf("\"%s\": %" PRIu64 ", ", region_names[r], p->region_bytes[r]);
-    printf("\"total\": %" PRIu64 "}", total_bytes(p));
+    print_bytes(on_devices(s), AS_JSON);
+    fputs("},\n \"places\": [", stdout);
+    for (int i = 0; i < s->place_count; i++) {
+        const ingot_place *place = &s->places[i];
+
+        printf("%s\n  {\"space\": ", i ? "," : "");
+        if (place->device == INGOT_HOST)
+            fputs("\"pinned_host\"", stdout);
+        else
+            printf("\"device\", \"ordinal\": %d", place->device);
+        printf(", \"tensors\": %d, \"experts\": %d, ", place->tensors, place->experts);
+        print_bytes(*place, AS_JSON);
+        putchar('}');
+    }
+    putchar(']');
     if (stats)
         printf(",\n \"instance\": {\"arch\": \"%s\", \"threads\": %d, \"scratch_bytes\": %" PRIu64
                ", \"driver_bytes\": %" PRIu64 "}",

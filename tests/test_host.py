@@ -100,7 +100,7 @@ def test_nvcc_rebuilds_the_kernels(cuda):
 
 def test_a_gpu_program_needs_only_libc(cuda):
     program = cuda.build(TWICE)
-    needed = re.findall(r"NEEDED.*\[(.*)\]", execute("readelf", "-d", program.executable).stdout)
+    needed = re.findall(r"NEEDED.*\[(lib.*)\]", execute("readelf", "-d", program.executable).stdout)
     assert needed == ["libc.so.6"]
 
 

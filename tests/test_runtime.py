@@ -18,6 +18,7 @@ TSAN = "-g -fsanitize=thread"
 def subject_weights(gain=(1, 10)):
     random = np.random.default_rng(0)
     weights = {"gain": np.array(gain, np.float32)}
+    weights["experts"] = np.ones((4, 8, 8), np.float32)
     for layer in ("first", "second", "third"):
         weights[f"{layer}.weight"] = random.normal(0, 0.1, (128, 128)).astype(np.float32)
         weights[f"{layer}.bias"] = random.normal(0, 0.1, 128).astype(np.float32)
@@ -27,11 +28,11 @@ def subject_weights(gain=(1, 10)):
 class Embedding:
     """embedding.c, linked with subject.ingot and the spy."""
 
-    def __init__(self, compiler, sanitizers=""):
+    def __init__(self, compiler, sanitizers="", *flags):
         program = compiler.build(
-            HERE / "subject.ingot", "--dtype", "f16", weights=subject_weights()
+            HERE / "subject.ingot", "--dtype", "f16", *flags, weights=subject_weights()
         )
-        self.folder, self.env = program.folder, compiler.env
+        self.folder, self.plan, self.env = program.folder, program.plan, compiler.env
         self.executable = self.folder / "embedding"
         if sanitizers:
             execute("make", "-C", self.folder, "clean")
@@ -96,9 +97,12 @@ def test_clones_and_the_pool_have_no_data_race(compiler):
 
 
 def test_each_driver_call_and_allocation_may_fail(emulated, idle_driver):
-    embedding = Embedding(emulated, ASAN)
+    """On two GPUs, with some experts in the host's memory."""
+    embedding = Embedding(emulated, ASAN, "--devices", "0:1M,1:99M", "--expert-budget", 256)
+    assert [place["tensors"] > 0 for place in embedding.plan["places"]] == [True] * 3
+    machine = idle_driver | {"FAKE_CUDA_DEVICES": "2"}
     for variant in range(3):  # out of memory, another error, and without graphs
-        assert requests_in(embedding("failures", variant, env=idle_driver)) > 100
+        assert requests_in(embedding("failures", variant, env=machine)) > 100
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,7 @@ def test_on_a_device(on_device, scenario, emulated_count, real_count):
         ({}, ["--device", 1], "no GPU 1: this machine has 1"),
         ({"FAKE_CUDA_CAPABILITY": "89"}, [], "is an sm_89, which cannot run code for sm_90a"),
         ({"FAKE_CUDA_CAPABILITY": "100"}, [], "is an sm_100, which cannot run code for sm_90a"),
-        ({"FAKE_CUDA_MEMORY": "1000"}, [], "subject needs {total} bytes, and 1000 are available"),
+        ({"FAKE_CUDA_MEMORY": "1000"}, [], "{total} bytes are needed, and 1000 are available"),
     ],
 )
 def test_a_machine_that_does_not_suit_is_named(on_device, idle_driver, machine, flags, message):

@@ -98,5 +98,5 @@ INGOT_DEVICE auto a_box(const K &k, typename K::Index batch, int row)
 template <class K>
 INGOT_DEVICE auto b_box(const K &k, typename K::Index batch, int row)
 {
-    return StridedBox<K, K::b_layered>{k.map_b, row, k.b_layer(batch)};
+    return StridedBox<K, K::b_layered>{k.b_map(batch), row, k.b_layer(batch)};
 }

@@ -183,14 +183,16 @@ static double unit_bytes(const char *unit)
 int64_t args_size(const Args *args, const char *flag, int64_t fallback)
 {
     const char *text = args_text(args, flag);
+
+    return text ? args_size_of(args, flag, text, 1) : fallback;
+}
+
+int64_t args_size_of(const Args *args, const char *flag, const char *text, int64_t least)
+{
     char *unit;
-
-    if (!text)
-        return fallback;
-
     const double number = strtod(text, &unit);
     const double bytes = number * unit_bytes(unit + strspn(unit, " "));
-    if (!isdigit((unsigned char)*text) || !(bytes >= 1 && bytes < 0x1p62))
+    if (!isdigit((unsigned char)*text) || !(bytes >= (double)least && bytes < 0x1p62))
         usage_error(args, "%s needs a size such as 512M or 1.5GB, not '%s'", flag, text);
     return (int64_t)bytes;
 }

@@ -51,6 +51,7 @@ TextList args_all(Arena *a, const Args *args, const char *flag);
  * T (powers of 1024, as are KiB and so on) or in KB, MB, GB or TB (powers of 1000). */
 int64_t args_integer(const Args *args, const char *flag, int64_t least, int64_t fallback);
 int64_t args_size(const Args *args, const char *flag, int64_t fallback);
+int64_t args_size_of(const Args *args, const char *flag, const char *text, int64_t least);
 
 /* The flags that every subcommand that compiles shares, and their meaning. */
 extern const Flag shared_flags[];

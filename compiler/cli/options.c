@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_GROUP = 128, NAME_LIMIT = 200 };
+enum { DEFAULT_GROUP = 128, NAME_LIMIT = 200, ORDINAL_DIGITS = 4 };
 
 const Flag shared_flags[] = {
     {"--weights", "FILE|DIR", "a safetensors file, or a Hugging Face folder"},
@@ -20,6 +20,10 @@ const Flag shared_flags[] = {
     {"--dtype", "f32|f16|bf16", "storage of weights and activations (default: the checkpoint's)"},
     {"--quantize", "int8|int4|int2[:GROUP]", "quantizes the weights of products"},
     {"--memory-limit", "SIZE", "refuses a plan that needs more, such as 512M or 2GB"},
+    {"--expert-budget", "SIZE", "keeps only this much of the routed experts on the GPU"},
+    {"--expert-profile", "FILE", "ranks them by what --record-experts wrote; several add up"},
+    {"--devices", "GPU:SIZE[,...]",
+     "spreads the weights, with a budget for each, as in 0:20G,1:20G"},
     {"--tuning", "FILE", "takes the kernels that `ingot tune` chose"},
     {"--name", "NAME", "of the program (default: the model file's stem)"},
     {"--guard", NULL, "fences every buffer, and names a kernel that overruns one"},
@@ -106,6 +110,46 @@ static TextList read_defines(Arena *a, const Args *args)
     return defines;
 }
 
+/* A budget alone is for the GPU whose ordinal is its place in the list. */
+static DeviceList read_devices(Arena *a, const Args *args)
+{
+    const char *text = args_text(args, "--devices");
+    DeviceList devices = {0};
+
+    for (const char *next = text; next; next = strchr(next, ',') ? strchr(next, ',') + 1 : NULL) {
+        const char *item = arena_text(a, next, strcspn(next, ",")), *colon = strchr(item, ':');
+        const size_t digits = strspn(item, "0123456789");
+
+        if (colon ? colon != item + digits || digits < 1 || digits > ORDINAL_DIGITS : !item[digits])
+            usage_error(args,
+                        "--devices needs a GPU and a budget for each, as in 0:20G,1:20G, not '%s'",
+                        text);
+        if (devices.count == MAX_DEVICES)
+            usage_error(args, "--devices takes at most %d", MAX_DEVICES);
+
+        const Device device = {colon ? (int)strtol(item, NULL, 10) : devices.count,
+                               args_size_of(args, "--devices", colon ? colon + 1 : item, 1)};
+        list_push(a, &devices, device);
+    }
+    return devices;
+}
+
+static void read_placement(Arena *a, const Args *args, Options *o)
+{
+    const char *budget = args_text(args, "--expert-budget");
+
+    o->tiered = budget;
+    o->expert_budget = budget ? args_size_of(args, "--expert-budget", budget, 0) : 0;
+    o->expert_profiles = args_all(a, args, "--expert-profile");
+    o->devices = read_devices(a, args);
+    if (o->expert_profiles.count && !o->tiered)
+        usage_error(args, "--expert-profile needs --expert-budget");
+    if (o->devices.count && o->target.kind != TARGET_CUDA)
+        usage_error(args, "--devices needs --target cuda");
+    if (o->devices.count > 1 && o->guard)
+        usage_error(args, "--guard works on one device");
+}
+
 Options args_options(Arena *a, const Args *args)
 {
     Options o = {
@@ -129,5 +173,6 @@ Options args_options(Arena *a, const Args *args)
     if (o.weights && o.random_weights)
         usage_error(args, "give --weights or --random-weights, not both");
     o.target = read_target(a, args);
+    read_placement(a, args, &o);
     return o;
 }

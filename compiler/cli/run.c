@@ -11,6 +11,7 @@ static const Flag flags[] = {
     {"--repeat", "N", "calls N times; state carries over"},
     {"--load-state", "FILE", "starts from saved state"},
     {"--save-state", "FILE", "saves the state after the last call"},
+    {"--record-experts", "FILE", "writes how often each expert was used"},
     {"--bench", NULL, "times the entry"},
     {"--profile", NULL, "times each kernel"},
     {"--trace", "FILE", "writes the profile as a Chrome trace"},

@@ -181,7 +181,7 @@ static ImageList start_images(Build *b)
     for (int i = 0; t->kind == TARGET_CUDA && i < plan->kernels.count; i++) {
         const Kernel *k = plan->kernels.items[i];
 
-        for (int m = 0; m < t->machine_count; m++)
+        for (int m = 0; k->kind != KERNEL_COPY && m < t->machine_count; m++)
             list_push(b->arena, &images,
                       nvrtc_compile(&b->jobs, k, t->machines[m], k->solutions[m]));
     }

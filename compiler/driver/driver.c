@@ -1,6 +1,7 @@
 /* The pipeline, as far as the plan. build.c takes it from there. */
 #include "driver/driver.h"
 
+#include "driver/expert_profile.h"
 #include "driver/tuning.h"
 #include "lang/lang.h"
 #include "weights/weights.h"
@@ -39,6 +40,17 @@ static void dump_graph(void *context, int number, const char *pass, const char *
     driver_dump(c, arena_format(c->arena, "%02d-%s.txt", number, pass), text);
 }
 
+static void find_experts(Compilation *c)
+{
+    const TextList profiles = c->options.expert_profiles;
+
+    c->experts = experts_find(c->graph);
+    if (!c->experts.layers.count)
+        warn_at(NULL, "--expert-budget does nothing: the model routes among no weights");
+    for (int i = 0; i < profiles.count; i++)
+        expert_profile_add(c->arena, profiles.items[i], c->experts.layers);
+}
+
 Compilation *driver_load(Arena *a, const Options *options)
 {
     Compilation *c = arena_new(a, Compilation);
@@ -59,6 +71,8 @@ Compilation *driver_load(Arena *a, const Options *options)
         .quantize_bits = options->quantize.bits,
     };
     c->graph = lang_evaluate(a, &lang);
+    if (options->tiered)
+        find_experts(c);
     return c;
 }
 
@@ -78,11 +92,14 @@ void driver_plan(Compilation *c)
         .memory_limit = o->memory_limit,
         .guard = o->guard,
         .serial = o->serial,
+        .devices = o->devices,
         .choose = tuning ? tuning_choose : NULL,
         .choose_context = tuning,
     };
 
     c->program = passes_run(c->graph, &passes);
+    if (c->experts.layers.count)
+        experts_place(c->program, &c->experts, o->expert_budget);
     c->plan = plan_create(c->arena, c->program, &plan);
     if (tuning)
         tuning_report_misses(tuning);

@@ -4,6 +4,7 @@
 
 #include "driver/options.h"
 #include "formats/checkpoint.h"
+#include "plan/experts.h"
 #include "plan/plan.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     Options options;        /* with `storage` settled */
     Checkpoint *checkpoint; /* NULL without --weights */
     Graph *graph;
+    Experts experts; /* none without --expert-budget */
     Program *program;
     Plan *plan;
 } Compilation;

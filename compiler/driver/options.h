@@ -21,6 +21,11 @@ typedef struct {
     int64_t memory_limit; /* 0 for none */
     const char *tuning;   /* a file that `ingot tune` wrote, or NULL */
 
+    bool tiered; /* --expert-budget was given */
+    int64_t expert_budget;
+    TextList expert_profiles; /* files that --record-experts wrote */
+    DeviceList devices;
+
     const char *dump_folder; /* or NULL */
     bool unfused, guard, serial;
 } Options;

@@ -20,7 +20,7 @@ static const Tensor *read_states(const Compilation *c, const char *path)
     const Checkpoint *saved = path ? checkpoint_open(a, path) : NULL;
     Tensor *states = arena_array(a, Tensor, c->graph->states.count);
 
-    for (int i = 0; saved && i < c->graph->states.count; i++) {
+    for (int i = 0; saved && i < program_own_states(c->program); i++) {
         const Port *port = &c->graph->states.items[i];
         const StoredTensor *found = checkpoint_find(saved, port->name);
 

@@ -9,7 +9,7 @@
 
 static const char *const kind_names[] = {
     [KERNEL_ROWS] = "rows", [KERNEL_PRODUCT] = "product", [KERNEL_ATTENTION] = "attention",
-    [KERNEL_SCAN] = "scan", [KERNEL_SORT] = "sort",
+    [KERNEL_SCAN] = "scan", [KERNEL_SORT] = "sort",       [KERNEL_COPY] = "copy",
 };
 
 typedef struct {
@@ -42,7 +42,9 @@ static Kernel *intern(Chooser *c, Kernel *k)
 {
     Arena *scratch = arena_create();
     const char *signature = kernel_signature(scratch, k);
-    void **slot = table_slot_name(c->arena, &c->by_signature, signature);
+    void **slot =
+        table_slot_name(c->arena, &c->by_signature,
+                        kernel_split(k) ? arena_format(scratch, "split%s", signature) : signature);
 
     if (!*slot) {
         const uint64_t hash = XXH64(signature, strlen(signature), 0);
@@ -91,6 +93,8 @@ void plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
 
             c->kernel = intern(&chooser, c->kernel);
             c->workspace = workspace_for(a, &p->target, c->kernel);
+            if (c->workspace)
+                c->workspace->device = c->device;
         }
     }
     plan->keys = chooser.hashes.items;

@@ -79,7 +79,7 @@ uint64_t plan_fingerprint(const Plan *plan)
     const Program *p = plan->program;
     Arena *scratch = arena_create();
     const uint64_t *recipes = hash_recipes(scratch, p);
-    uint64_t hash = mix(p->target.kind, (uint64_t)plan->memory.weights);
+    uint64_t hash = mix(p->target.kind, (uint64_t)plan_weights_bytes(plan));
 
     for (int i = 0; i < p->weights.count; i++) {
         const Buffer *b = p->weights.items[i];

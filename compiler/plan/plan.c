@@ -61,13 +61,40 @@ static int64_t lay_out(Arena *a, Plan *plan, BufferList buffers, int64_t offset,
     return offset;
 }
 
+/* Each device's, then the host's. */
+static void lay_out_weights(Arena *a, Plan *plan)
+{
+    Program *p = plan->program;
+    const int devices = program_device_count(p);
+    BufferList sorted = {0};
+    int64_t start = 0;
+
+    for (int index = 0; index <= devices; index++) {
+        Place *place = index < devices ? &plan->devices[index] : &plan->host;
+        BufferList own = {0};
+
+        for (int i = 0; i < p->weights.count; i++) {
+            Buffer *b = p->weights.items[i];
+
+            if (index == (b->space == SPACE_DEVICE ? b->device : devices)) {
+                list_push(a, &own, b);
+                list_push(a, &sorted, b);
+            }
+        }
+        place->tensors = own.count;
+        place->memory.weights = lay_out(a, plan, own, start, 0) - start;
+        start += place->memory.weights;
+    }
+    p->weights = sorted;
+}
+
 static void lay_out_all(Arena *a, Plan *plan)
 {
     const Program *p = plan->program;
     const int64_t fence = plan->fence_bytes;
 
-    plan->memory.weights = lay_out(a, plan, p->weights, 0, 0);
-    plan->memory.state = lay_out(a, plan, p->states, 0, fence);
+    lay_out_weights(a, plan);
+    plan->devices[0].memory.state = lay_out(a, plan, p->states, 0, fence);
     for (int i = 0; i < p->routines.count; i++) {
         Routine *r = &p->routines.items[i];
         Schedule *s = &plan->schedules[i];
@@ -98,23 +125,35 @@ static int64_t percent_above(int64_t bytes, int percent)
     return bytes + bytes / 100 * percent;
 }
 
-/* Gives the temporaries their offsets, and returns the size of the arena. */
-static int64_t place(Arena *scratch, const Routine *r, const Flow *f, const Lifetime *lifetimes,
-                     int64_t fence)
+/* Gives one device's temporaries their offsets, and returns the size of its arena. */
+static int64_t place_on(Arena *scratch, const Routine *r, const Flow *f, const Lifetime *lifetimes,
+                        int64_t fence, int device)
 {
     Block *blocks = arena_array(scratch, Block, f->buffer_count);
+    int count = 0;
 
     for (int i = 0; i < f->buffer_count; i++)
-        blocks[i] = (Block){lifetimes[i].first, lifetimes[i].last + 1, f->sizes[i] + 2 * fence, 0};
+        if (r->temporaries.items[i]->device == device)
+            blocks[count++] =
+                (Block){lifetimes[i].first, lifetimes[i].last + 1, f->sizes[i] + 2 * fence, 0};
 
-    Packing packing = pack_blocks(blocks, f->buffer_count, (PackOptions){.steps = BRIEF_STEPS});
+    Packing packing = pack_blocks(blocks, count, (PackOptions){.steps = BRIEF_STEPS});
     const int64_t enough = percent_above(packing.lower_bound, 1);
 
     if (packing.height > enough && !fence)
-        packing = pack_blocks(blocks, f->buffer_count, (PackOptions){LONG_STEPS, enough});
+        packing = pack_blocks(blocks, count, (PackOptions){LONG_STEPS, enough});
     for (int i = 0; i < f->buffer_count; i++)
-        r->temporaries.items[i]->offset = blocks[i].offset + fence;
+        if (r->temporaries.items[i]->device == device)
+            r->temporaries.items[i]->offset = blocks++->offset + fence;
     return packing.height;
+}
+
+static void place(Arena *scratch, const Plan *plan, const Routine *r, const Flow *f,
+                  const Lifetime *lifetimes, Schedule *s)
+{
+    for (int device = 0; device < program_device_count(plan->program); device++)
+        s->device_arena_bytes[device] =
+            place_on(scratch, r, f, lifetimes, plan->fence_bytes, device);
 }
 
 static void schedule(Arena *a, Plan *plan, Routine *r, Schedule *s, bool serial)
@@ -132,10 +171,10 @@ static void schedule(Arena *a, Plan *plan, Routine *r, Schedule *s, bool serial)
     s->lower_bound_bytes = flow_peak(scratch, &flow, NULL);
     if (target->kind == TARGET_CUDA && !serial)
         forks = forks_find(scratch, target->machines[0], r, &flow, lengthened);
-    s->arena_bytes = place(scratch, r, &flow, lengthened, plan->fence_bytes);
-    if (forks.count && s->arena_bytes > percent_above(s->lower_bound_bytes, 1)) {
+    place(scratch, plan, r, &flow, lengthened, s);
+    if (forks.count && s->device_arena_bytes[0] > percent_above(s->lower_bound_bytes, 1)) {
         forks.count = 0;
-        s->arena_bytes = place(scratch, r, &flow, lifetimes, plan->fence_bytes);
+        place(scratch, plan, r, &flow, lifetimes, s);
     }
     forks_link(a, r, forks);
 
@@ -149,23 +188,74 @@ static void schedule(Arena *a, Plan *plan, Routine *r, Schedule *s, bool serial)
     arena_free(scratch);
 }
 
+/* Moves a device's temporaries past the arenas of the devices before it, which end at `start`. */
+static void join_arena(Plan *plan, int device, int64_t start)
+{
+    Memory *m = &plan->devices[device].memory;
+
+    for (int e = 0; e < plan->program->routines.count; e++) {
+        const BufferList temporaries = plan->program->routines.items[e].temporaries;
+        Schedule *s = &plan->schedules[e];
+
+        for (int i = 0; i < temporaries.count; i++)
+            if (temporaries.items[i]->device == device) {
+                temporaries.items[i]->offset += start;
+                s->arena_bytes = start + s->device_arena_bytes[device];
+            }
+        m->arena = max64(m->arena, s->device_arena_bytes[device]);
+    }
+}
+
+/* A resident expert is counted where the first of its layer's buffers lies. */
+static void count_experts(Arena *a, Plan *plan)
+{
+    const Program *p = plan->program;
+    int *devices = arena_array(a, int, p->expert_layers.count);
+
+    for (int i = p->weights.count - 1; i >= 0; i--) {
+        const Buffer *b = p->weights.items[i];
+
+        if (b->expert_layer && b->space == SPACE_DEVICE)
+            devices[b->expert_layer - p->expert_layers.items] = b->device;
+    }
+    for (int layer = 0; layer < p->expert_layers.count; layer++) {
+        const ExpertLayer *l = &p->expert_layers.items[layer];
+
+        for (int i = 0; i < l->count; i++)
+            (l->resident[i] ? &plan->devices[devices[layer]] : &plan->host)->experts++;
+    }
+}
+
+static void add_up(Memory *m)
+{
+    m->total = checked_add(NULL, checked_add(NULL, m->weights, m->state),
+                           checked_add(NULL, m->arena, m->staging));
+}
+
 static void account(Plan *plan)
 {
     const Program *p = plan->program;
-    Memory *m = &plan->memory;
+    Memory *m = &plan->memory, *first = &plan->devices[0].memory;
 
-    for (int i = 0; i < p->routines.count; i++) {
-        m->arena = max64(m->arena, plan->schedules[i].arena_bytes);
-        m->staging = max64(m->staging, plan->schedules[i].staging_bytes);
+    for (int i = 0; i < p->routines.count; i++)
+        first->staging = max64(first->staging, plan->schedules[i].staging_bytes);
+    *m = (Memory){.state = first->state, .staging = first->staging};
+    for (int device = 0; device < program_device_count(p); device++) {
+        Memory *own = &plan->devices[device].memory;
+
+        join_arena(plan, device, m->arena);
+        add_up(own);
+        m->weights += own->weights;
+        m->arena = checked_add(NULL, m->arena, own->arena);
     }
+    add_up(m);
+    add_up(&plan->host.memory);
     for (int i = 0; i < plan->kernels.count; i++)
         for (int j = 0; j < p->target.machine_count; j++) {
             const int64_t bytes = plan->kernels.items[i]->solutions[j]->scratch_bytes;
 
             m->thread_scratch = max64(m->thread_scratch, round_up(bytes, BUFFER_ALIGNMENT));
         }
-    m->total = checked_add(NULL, checked_add(NULL, m->weights, m->state),
-                           checked_add(NULL, m->arena, m->staging));
 }
 
 static int by_falling_size(const void *left, const void *right)
@@ -198,7 +288,28 @@ static _Noreturn void refuse(Arena *a, const Plan *plan, int64_t limit)
     fail("%s", writer_text(&w));
 }
 
-Plan *plan_create(Arena *a, Program *program, const PlanOptions *options)
+static void check_budgets(Arena *a, const Plan *plan)
+{
+    const Program *p = plan->program;
+
+    for (int i = 0; i < p->devices.count; i++) {
+        const Memory *m = &plan->devices[i].memory;
+        const int64_t budget = p->devices.items[i].budget_bytes;
+
+        if (m->total > budget)
+            fail("device %d needs %s (%" PRId64 " bytes), over its budget of %s (%" PRId64
+                 " bytes)\n"
+                 "  weights %s, state %s, arena %s, staging %s%s",
+                 i, bytes_text(a, m->total), m->total, bytes_text(a, budget), budget,
+                 bytes_text(a, m->weights), bytes_text(a, m->state), bytes_text(a, m->arena),
+                 bytes_text(a, m->staging),
+                 i ? ""
+                   : "\n  the first device holds all state, and the weights of kernels that touch "
+                     "state, inputs or outputs");
+    }
+}
+
+static Plan *plan_as_placed(Arena *a, Program *program, const PlanOptions *options)
 {
     Plan *plan = arena_new(a, Plan);
 
@@ -210,14 +321,30 @@ Plan *plan_create(Arena *a, Program *program, const PlanOptions *options)
     plan->lifetimes = arena_array(a, Lifetime, plan->buffers.count);
     for (int i = 0; i < program->routines.count; i++)
         schedule(a, plan, &program->routines.items[i], &plan->schedules[i],
-                 options->serial || options->guard);
+                 options->serial || options->guard || program->devices.count > 1);
     account(plan);
+    count_experts(a, plan);
     plan->fingerprint = plan_fingerprint(plan);
 
     const char *flaw = plan_verify(a, plan);
 
     if (flaw)
         BUG("the plan is unsound: %s", flaw);
+    return plan;
+}
+
+Plan *plan_create(Arena *a, Program *program, const PlanOptions *options)
+{
+    Plan *plan = plan_as_placed(a, program, options);
+
+    if (options->devices.count && !program->devices.count) {
+        program->devices = options->devices;
+        if (program->devices.count > 1) {
+            plan_spread(a, program, &plan->memory);
+            plan = plan_as_placed(a, program, options);
+        }
+    }
+    check_budgets(a, plan);
     if (options->memory_limit && plan->memory.total > options->memory_limit)
         refuse(a, plan, options->memory_limit);
     return plan;

@@ -11,7 +11,9 @@
  *  - Buffer.offset is a multiple of BUFFER_ALIGNMENT within the buffer's region: the arena for
  *    activations and workspaces, the weights, the state, or the staging area for ports. Weights
  *    and states lie in the order of their lists. Entries share the arena and the staging area;
- *    there an entry's inputs come first and its outputs follow, each in order. */
+ *    there an entry's inputs come first and its outputs follow, each in order.
+ *  - With several places, a region is each place's part of it in turn, and the weights' list is
+ *    sorted so. State and ports are on the first device. */
 #ifndef INGOT_PLAN_PLAN_H
 #define INGOT_PLAN_PLAN_H
 
@@ -29,11 +31,12 @@ typedef struct {
     int64_t memory_limit;    /* --memory-limit, on Memory.total; 0 for none */
     bool guard;              /* --guard */
     bool serial;             /* keep every entry one chain */
+    DeviceList devices;      /* --devices; a program is spread over them once only */
     SolutionChooser *choose; /* --tuning; may be NULL */
     void *choose_context;
 } PlanOptions;
 
-/* The bytes that `create` allocates on the device. Each is a multiple of BUFFER_ALIGNMENT. */
+/* The bytes that `create` allocates on the devices. Each is a multiple of BUFFER_ALIGNMENT. */
 typedef struct {
     int64_t weights; /* prepared; entries and clones share them */
     int64_t state;
@@ -44,6 +47,13 @@ typedef struct {
     /* Apart from the total, since the number of threads is chosen at run time. */
     int64_t thread_scratch; /* for each thread of a CPU program */
 } Memory;
+
+/* What one device holds, or the host's pinned memory. */
+typedef struct {
+    Memory memory;
+    int tensors; /* prepared weights */
+    int experts;
+} Place;
 
 /* The commands, by id, from the first that uses an arena buffer to the last. */
 typedef struct {
@@ -56,6 +66,7 @@ typedef struct {
     int64_t lower_bound_bytes; /* the peak of live bytes, commands in order, sizes rounded up */
     int64_t unshared_bytes;    /* what its arena buffers would take with no reuse */
     int64_t staging_bytes;
+    int64_t device_arena_bytes[MAX_DEVICES];
     bool branches;        /* some commands may run side by side */
     double cost_us;       /* estimated, on the first machine */
     Command **as_written; /* the commands in the order that defines their meaning */
@@ -71,6 +82,8 @@ typedef struct {
     Lifetime *lifetimes; /* by Buffer.id; meaningful in the arena */
     Schedule *schedules; /* one for each routine */
     Memory memory;
+    Place devices[MAX_DEVICES]; /* their sum is `memory` */
+    Place host;                 /* experts that are not resident */
 
     /* Identifies the weights' layout, their recipes and the kernels that read them: a weights file
      * suits every plan with its fingerprint. Tuning, guards and weights' values leave it alone. */
@@ -105,6 +118,12 @@ BufferList command_writes(Arena *a, const Command *command);
 BufferList command_temporaries(Arena *a, const Command *command);
 
 const char *buffer_kind_name(BufferKind kind); /* "activation", "weight" */
+
+/* The size of the weights' region, and of their file but for its header. */
+static inline int64_t plan_weights_bytes(const Plan *plan)
+{
+    return plan->memory.weights + plan->host.memory.weights;
+}
 
 static inline bool buffer_in_arena(const Buffer *b)
 {

@@ -9,6 +9,10 @@ typedef List(int) IdList;
 /* Interns the kernels, picks their solutions and gives commands their workspaces. */
 void plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
 
+/* Gives commands and buffers their devices, and adds the copies between them. `alone` is what the
+ * program takes on one device. */
+void plan_spread(Arena *a, Program *p, const Memory *alone);
+
 uint64_t plan_fingerprint(const Plan *plan);
 
 /* What a routine's commands touch and wait for. Commands are known by their index in the routine,

@@ -42,6 +42,46 @@ static Access access_at(const Command *c, int i)
                     c->kernel->args.items[i].written};
 }
 
+/* The elements of an argument that the command can reach: of a split weight, those that its slots
+ * name. */
+static int64_t reach(const Command *c, int arg)
+{
+    const Split *s = kernel_split(c->kernel);
+    const int64_t count = c->kernel->args.items[arg].count;
+
+    for (int part = 0; s && part < WEIGHT_PARTS; part++) {
+        const int32_t *slots = c->bindings[s->slots].buffer->recipe->attrs.data;
+        int64_t matrices = 0;
+
+        if (arg != s->cold[part] && arg != weight_part(&c->kernel->product.layout, part))
+            continue;
+        for (int i = 0; i < s->matrices; i++)
+            if (slots[i] % 2 == (arg == s->cold[part]))
+                matrices = max64(matrices, slots[i] / 2 + 1);
+        return count / s->matrices * matrices;
+    }
+    return count;
+}
+
+/* A buffer lies within its place's part of its region. */
+static void check_place(Verifier *v, const Buffer *b)
+{
+    const Plan *plan = v->plan;
+    const bool weight = b->kind == BUFFER_WEIGHT;
+    const int place = b->space == SPACE_DEVICE ? b->device : program_device_count(plan->program);
+    const Memory *own =
+        b->space == SPACE_DEVICE ? &plan->devices[place].memory : &plan->host.memory;
+    int64_t offset = b->offset;
+
+    for (int i = 0; i < place; i++)
+        offset -= weight ? plan->devices[i].memory.weights : plan->devices[i].memory.arena;
+    expect(v,
+           weight || buffer_in_arena(b)
+               ? offset >= 0 && offset + b->bytes <= (weight ? own->weights : own->arena)
+               : place == 0,
+           "'%s' lies outside its region", b->name);
+}
+
 static void check_command(Verifier *v, const Command *c, int index)
 {
     const Plan *plan = v->plan;
@@ -62,12 +102,16 @@ static void check_command(Verifier *v, const Command *c, int index)
                "'%s' is not among the plan's buffers", b->name);
         expect(v, !x.written || (b->kind != BUFFER_WEIGHT && b->kind != BUFFER_INPUT),
                "command %d writes %s '%s'", index, buffer_kind_name(b->kind), b->name);
+        expect(v,
+               b->device == c->device || b->space != SPACE_DEVICE ||
+                   (k->kind == KERNEL_COPY && x.read),
+               "command %d uses '%s', which is on another device", index, b->name);
     }
     for (int i = 0; i < k->args.count; i++) {
         const Arg *arg = &k->args.items[i];
         const Buffer *b = c->bindings[i].buffer;
 
-        expect(v, arg->count * dtype_bytes(arg->dtype) <= b->bytes,
+        expect(v, reach(c, i) * dtype_bytes(arg->dtype) <= b->bytes,
                "'%s' is too small for command %d", b->name, index);
         expect(v, !arg->constant || b->kind == BUFFER_WEIGHT,
                "command %d may read '%s' early, but it is no weight", index, b->name);
@@ -244,7 +288,7 @@ const char *plan_verify(Arena *a, const Plan *plan)
     const Program *p = plan->program;
     const Memory *m = &plan->memory;
     Verifier v = {.arena = arena_create(), .plan = plan};
-    Region weights = {.bytes = m->weights};
+    Region weights = {.bytes = plan_weights_bytes(plan)};
     Region state = {.bytes = m->state, .fence = plan->fence_bytes};
 
     expect(&v, m->total == m->weights + m->state + m->arena + m->staging, "the total is wrong");
@@ -252,6 +296,8 @@ const char *plan_verify(Arena *a, const Plan *plan)
     region_add_all(&v, &state, p->states);
     check_region(&v, &weights);
     check_region(&v, &state);
+    for (int i = 0; i < plan->buffers.count; i++)
+        check_place(&v, plan->buffers.items[i]);
     for (int i = 0; i < p->routines.count && !v.flaw; i++) {
         v.routine = &p->routines.items[i];
         check_routine(&v, &plan->schedules[i]);

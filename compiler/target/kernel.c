@@ -107,9 +107,10 @@ static Walk walk_kernel(Arena *a, const Kernel *k, bool spells)
 {
     Walk w = {.spells = spells, .text = {.arena = a}};
     const Sequence *s = &k->sequence;
+    const int args = kernel_split(k) ? kernel_split(k)->slots : k->args.count;
 
-    WALK(&w, k->kind, k->args.count);
-    for (int i = 0; i < k->args.count; i++) {
+    WALK(&w, k->kind, args);
+    for (int i = 0; i < args; i++) {
         const Arg *arg = &k->args.items[i];
 
         WALK(&w, arg->dtype, arg->count, arg->read, arg->written, arg->constant);
@@ -128,6 +129,8 @@ static Walk walk_kernel(Arena *a, const Kernel *k, bool spells)
     case KERNEL_SORT:
         WALK(&w, s->rows, s->length, s->keep, s->combine, s->descending, s->output);
         walk_expr(&w, s->x);
+        break;
+    case KERNEL_COPY:
         break;
     }
     return w;
@@ -191,6 +194,8 @@ const char *kernel_summary(Arena *a, const Kernel *k)
         return arena_format(a, "attention %" PRId64 " of %" PRId64 "x%" PRId64 "x%" PRId64 " %s",
                             t->batch * t->heads, t->queries, t->keys, t->size,
                             dtype_name(t->dtype));
+    case KERNEL_COPY:
+        return arena_format(a, "copy %" PRId64, k->args.items[0].count);
     default:
         return arena_format(a, "%s %" PRId64 "x%" PRId64, k->kind == KERNEL_SCAN ? "scan" : "sort",
                             k->sequence.rows, k->sequence.length);
@@ -251,6 +256,8 @@ double kernel_flops(const Kernel *k)
     case KERNEL_ATTENTION:
         return 2.0 * (double)(t->batch * t->heads * t->queries) * (double)t->keys *
                (double)(t->size + t->value_size);
+    case KERNEL_COPY:
+        return 0;
     default:
         return (double)(k->sequence.rows * k->sequence.length);
     }

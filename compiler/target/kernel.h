@@ -79,6 +79,21 @@ typedef struct {
     int codes, scales, zeros; /* arguments, or NO_ARG; an unquantized weight is `codes` */
 } WeightLayout;
 
+enum { WEIGHT_PARTS = 3 };
+
+static inline int weight_part(const WeightLayout *l, int part)
+{
+    return part == 0 ? l->codes : part == 1 ? l->scales : l->zeros;
+}
+
+/* A routed weight that lies in two stacks, each with only some of its matrices, though arguments
+ * and indices are those of the whole. Matrix i is at place slots[i] / 2 of the layout's arguments
+ * if slots[i] is even, and of the cold ones if it is odd. These arguments are the kernel's last. */
+typedef struct {
+    int matrices; /* 0 unless the weight is split */
+    int slots, cold[WEIGHT_PARTS];
+} Split;
+
 /* The convolution whose im2col matrix a product's `a` is: k runs over taps, then channels. Its
  * groups are the product's batches, and `channels` those of one group. */
 typedef struct {
@@ -101,6 +116,7 @@ typedef struct {
     bool b_is_weight; /* then b is dense, and laid out as `layout` says */
     WeightLayout layout;
     const Expr *b_matrix; /* if so, which of its [n, k] matrices VAR_BATCH uses */
+    Split split;
     Im2col im2col;
 
     /* When it has stores, this computes `a` within the kernel, and `a` itself is unset: its rows
@@ -143,6 +159,7 @@ typedef enum {
     KERNEL_ATTENTION,
     KERNEL_SCAN,
     KERNEL_SORT,
+    KERNEL_COPY, /* of its first argument to its second, on another device; it has no code */
 } KernelKind;
 
 typedef struct Kernel {
@@ -162,10 +179,16 @@ typedef struct Kernel {
     const struct Solution *solutions[MAX_MACHINES]; /* for each of the target's machines */
 } Kernel;
 
+static inline const Split *kernel_split(const Kernel *k)
+{
+    return k->kind == KERNEL_PRODUCT && k->product.split.matrices ? &k->product.split : NULL;
+}
+
 /* Every expression in the kernel, operands first. */
 ExprList kernel_expressions(Arena *a, const Kernel *k);
 
-/* Text that is equal for two kernels exactly when they are, in any run of the compiler. */
+/* Text that is equal for two kernels exactly when they are, in any run of the compiler.
+ * It leaves out a Split, which changes neither the problem nor its solutions. */
 const char *kernel_signature(Arena *a, const Kernel *k);
 
 /* The problem in a few words: "128x2304x768 f16", "rows 128x768, 2 stages". */

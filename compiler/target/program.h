@@ -15,6 +15,27 @@ typedef enum {
 
 typedef enum { SPACE_DEVICE, SPACE_PINNED_HOST } MemorySpace;
 
+enum { MAX_DEVICES = 16 };
+
+/* One of --devices. Several may be the same GPU. */
+typedef struct {
+    int ordinal;
+    int64_t budget_bytes;
+} Device;
+
+typedef List(Device) DeviceList;
+
+/* The experts that one router picks among: see plan/experts.h. */
+typedef struct {
+    const char *name; /* of one of its weights */
+    int count;
+    int64_t expert_bytes; /* of each, prepared */
+    int64_t *uses;        /* of each, in the profile */
+    bool *resident;
+} ExpertLayer;
+
+typedef List(ExpertLayer) ExpertLayerList;
+
 typedef struct {
     BufferKind kind;
     const char *name;
@@ -29,6 +50,7 @@ typedef struct {
     int64_t offset; /* in the arena, the weights or the state; of a port, in the staging area */
     int device;
     MemorySpace space;
+    const ExpertLayer *expert_layer; /* of a split weight; else NULL */
 } Buffer;
 
 typedef List(Buffer *) BufferList;
@@ -51,17 +73,20 @@ typedef struct {
     NodeList fused; /* the operations it performs, views left out, in order */
 
     /* Set by the planner. */
-    int id;            /* its place in the entry */
+    int id; /* its place in the entry */
+    int device;
     Buffer *workspace; /* or NULL */
     List(int) after;   /* direct predecessors */
 } Command;
+
+typedef List(Command *) CommandList;
 
 /* One entry. Run one after another as listed, the commands give the entry's meaning. */
 typedef struct {
     const Entry *entry;
     BufferList inputs, outputs; /* one for each port */
     BufferList temporaries;     /* activations, then workspaces */
-    List(Command *) commands;
+    CommandList commands;
 } Routine;
 
 /* What a kernel can report at run time. Fault code c is faults[c - 1]. */
@@ -76,6 +101,23 @@ typedef struct {
     BufferList weights, states; /* states: one for each in the graph */
     List(Routine) routines;     /* one for each entry */
     List(Fault) faults;
+
+    /* Set by the planner. */
+    DeviceList devices;            /* empty unless they were given */
+    ExpertLayerList expert_layers; /* if there are any, the last state counts their uses */
 } Program;
+
+static inline int program_device_count(const Program *p)
+{
+    return p->devices.count ? p->devices.count : 1;
+}
+
+/* How many of the states, from the first, are the model's own. */
+static inline int program_own_states(const Program *p)
+{
+    return p->states.count - (p->expert_layers.count > 0);
+}
+
+void program_drop_unused_weights(Arena *a, Program *p);
 
 #endif

@@ -26,7 +26,19 @@ static const Machine *const cuda_machines[] = {
     NULL,
 };
 
-static const Family *const cuda_families[] = {CUDA_FAMILIES, NULL};
+static const Family copy_family;
+static const Family *const cuda_families[] = {CUDA_FAMILIES, &copy_family, NULL};
+
+/* The driver makes copies. The estimate is for PCIe. */
+static void propose_copy(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    enum { LATENCY_US = 5, BYTES_PER_US = 25000 };
+
+    (void)m;
+    solution_add(a, list, &copy_family)->cost_us = LATENCY_US + kernel_bytes(a, k) / BYTES_PER_US;
+}
+
+static const Family copy_family = {"copy", TARGET_CUDA, KERNEL_COPY, propose_copy};
 
 const Machine *cuda_machine_for(int capability)
 {
@@ -115,6 +127,20 @@ static void fill_defaults(Solution *s)
     }
 }
 
+/* A map of a split weight gets a twin for the cold stack, whatever the family. */
+static void add_cold_map(Arena *a, const Kernel *k, Solution *s)
+{
+    for (int i = 0; kernel_split(k) && i < s->maps.count; i++) {
+        TensorMap twin = s->maps.items[i];
+
+        if (twin.arg == k->product.layout.codes) {
+            twin.name = "map_cold";
+            twin.arg = kernel_split(k)->cold[0];
+            list_push(a, &s->maps, twin);
+        }
+    }
+}
+
 SolutionList target_solutions(Arena *a, const Machine *m, const Kernel *k)
 {
     SolutionList list = {0};
@@ -129,6 +155,7 @@ SolutionList target_solutions(Arena *a, const Machine *m, const Kernel *k)
         int place = i;
 
         fill_defaults(s);
+        add_cold_map(a, k, s);
         for (; place > 0 && list.items[place - 1]->cost_us > s->cost_us; place--)
             list.items[place] = list.items[place - 1];
         list.items[place] = s;

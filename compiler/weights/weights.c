@@ -100,11 +100,11 @@ void weights_write(const Plan *plan, const WeightSource *source, const char *pat
     const BufferList *buffers = &plan->program->weights;
     Arena *a = arena_create();
     Output o = {.file = draft_open(a, path),
-                .progress = progress_start("preparing weights", plan->memory.weights)};
+                .progress = progress_start("preparing weights", plan_weights_bytes(plan))};
     Batch batch = {0};
 
     keep_freed_blocks();
-    draft_resize(o.file, INGOT_WEIGHTS_START + plan->memory.weights);
+    draft_resize(o.file, INGOT_WEIGHTS_START + plan_weights_bytes(plan));
     for (int i = 0; i < buffers->count; i++) {
         if (starts_batch(&batch, buffers->items[i])) {
             write_batch(&o, source, &batch);
@@ -116,7 +116,7 @@ void weights_write(const Plan *plan, const WeightSource *source, const char *pat
 
     ingot_weights_header header = {.version = INGOT_WEIGHTS_VERSION,
                                    .fingerprint = plan->fingerprint,
-                                   .bytes = (uint64_t)plan->memory.weights,
+                                   .bytes = (uint64_t)plan_weights_bytes(plan),
                                    .checksum = o.checksum};
     memcpy(header.magic, INGOT_WEIGHTS_MAGIC, sizeof header.magic);
     draft_write_at(o.file, 0, &header, sizeof header);

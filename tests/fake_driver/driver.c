@@ -13,8 +13,14 @@ struct CUctx_st {
     size_t allocated_bytes;
 };
 
+struct CUstream_st {
+    Kind kind;
+    int device;
+};
+
 struct CUevent_st {
     Kind kind;
+    int device;
     bool timed, recorded;
     double us;
 };
@@ -179,6 +185,18 @@ CUresult cuCtxPopCurrent_v2(CUcontext *context)
     return CUDA_SUCCESS;
 }
 
+int fake_device(void)
+{
+    insist(depth > 0, "no context is current");
+    return (int)(stack[depth - 1] - contexts);
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
+{
+    REQUIRE(peer != &contexts[fake_device()] && flags == 0);
+    return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+}
+
 /* Memory. */
 
 static size_t available_bytes(void)
@@ -207,8 +225,7 @@ static CUresult allocate(void **memory, size_t bytes, bool pinned)
     Allocation *a = malloc(sizeof *a);
 
     insist(a, "out of memory");
-    *a = (Allocation){allocations, *memory, bytes,
-                      pinned ? PINNED : (int)(stack[depth - 1] - contexts)};
+    *a = (Allocation){allocations, *memory, bytes, pinned ? PINNED : fake_device()};
     allocations = a;
     if (!pinned)
         contexts[a->device].allocated_bytes += bytes;
@@ -259,15 +276,27 @@ CUresult cuMemFreeHost(void *memory)
     return release(memory, true);
 }
 
+static const Allocation *holder_of(const void *address)
+{
+    const Allocation *a = allocations;
+
+    while (a && (uintptr_t)address - (uintptr_t)a->start >= a->bytes)
+        a = a->next;
+    return a;
+}
+
 bool fake_owns(const void *start, size_t bytes)
 {
-    for (const Allocation *a = allocations; a; a = a->next) {
-        const uintptr_t offset = (uintptr_t)start - (uintptr_t)a->start;
+    const Allocation *a = holder_of(start);
 
-        if (offset < a->bytes)
-            return bytes <= a->bytes - offset;
-    }
-    return false;
+    return a && bytes <= (size_t)(a->start + a->bytes - (const char *)start);
+}
+
+bool fake_is_foreign(const void *address, int device)
+{
+    const Allocation *a = holder_of(address);
+
+    return a && a->device != PINNED && a->device != device;
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
@@ -290,6 +319,17 @@ CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    LOCKED;
+    void *target = (void *)(uintptr_t)to;
+    const void *source = (void *)(uintptr_t)from;
+
+    REQUIRE(fake_can_queue(stream) && fake_owns(target, bytes) && fake_owns(source, bytes));
+    memcpy(target, source, bytes);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
 {
     LOCKED;
@@ -309,10 +349,16 @@ bool fake_can_queue(CUstream stream)
     return depth > 0;
 }
 
+int fake_device_of(CUstream stream)
+{
+    return (uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD ? stream->device : fake_device();
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
     REQUIRE(depth > 0 && flags <= CU_STREAM_NON_BLOCKING);
-    *stream = fake_create(STREAM, sizeof(Kind));
+    *stream = fake_create(STREAM, sizeof **stream);
+    (*stream)->device = fake_device();
     return CUDA_SUCCESS;
 }
 
@@ -347,6 +393,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
     REQUIRE(depth > 0);
     *event = fake_create(EVENT, sizeof **event);
+    (*event)->device = fake_device();
     (*event)->timed = !(flags & CU_EVENT_DISABLE_TIMING);
     return CUDA_SUCCESS;
 }
@@ -360,7 +407,7 @@ CUresult cuEventDestroy_v2(CUevent event)
 CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     fake_check(event, EVENT);
-    REQUIRE(fake_can_queue(stream));
+    REQUIRE(fake_can_queue(stream) && fake_device_of(stream) == event->device);
     event->recorded = true;
     event->us = ingot_now_us();
     return CUDA_SUCCESS;

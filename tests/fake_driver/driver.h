@@ -23,6 +23,7 @@ enum {
     CUDA_ERROR_NO_DEVICE = 100,
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_INVALID_CONTEXT = 201,
+    CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
     CUDA_ERROR_NOT_FOUND = 500,
     CUDA_ERROR_LAUNCH_FAILED = 719,
 };
@@ -50,8 +51,11 @@ void fake_check(const void *handle, Kind kind);
 void fake_destroy(void *handle, Kind kind);
 
 int fake_capability(void);
+int fake_device(void); /* of the current context */
+int fake_device_of(CUstream stream);
 bool fake_can_queue(CUstream stream);            /* a context is current, and the stream is alive */
 bool fake_owns(const void *start, size_t bytes); /* within one allocation */
-void fake_kernel_failed(void);                   /* every later synchronisation fails */
+bool fake_is_foreign(const void *address, int device); /* no GPU has access to its peers */
+void fake_kernel_failed(void);                         /* every later synchronisation fails */
 
 #endif

@@ -13,6 +13,7 @@ enum {
 
 struct CUfunc_st {
     Kind kind;
+    int device;
     DeviceKernel *kernel;
     int shared_limit_bytes;
     bool large_clusters;
@@ -20,12 +21,14 @@ struct CUfunc_st {
 
 struct CUmod_st {
     Kind kind;
+    int device;
     const void *image;
     CUfunction function; /* the runtime asks for one */
 };
 
-/* A launch with its own copy of the parameters. */
+/* A launch with its own copy of the parameters, or without a function a copy. */
 typedef struct {
+    CUDA_MEMCPY3D copy;
     CUfunction function;
     unsigned grid[3], cluster[3], threads, shared_bytes;
     int parameter_count;
@@ -72,6 +75,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     REQUIRE(fake_can_queue(NULL) && image);
     *module = fake_create(MODULE, sizeof **module);
+    (*module)->device = fake_device();
     (*module)->image = image;
     return CUDA_SUCCESS;
 }
@@ -101,6 +105,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     if (!kernel)
         return CUDA_ERROR_NOT_FOUND;
     *function = module->function = fake_create(FUNCTION, sizeof **function);
+    (*function)->device = module->device;
     (*function)->kernel = kernel;
     (*function)->shared_limit_bytes = DEFAULT_SHARED_BYTES;
     return CUDA_SUCCESS;
@@ -147,12 +152,17 @@ static CUresult set_launch(Launch *l, const CUDA_KERNEL_NODE_PARAMS *p)
     REQUIRE(p->gridDimZ >= 1 && p->gridDimZ <= MAX_GRID_YZ);
     REQUIRE(p->blockDimX >= 1 && p->blockDimX <= MAX_THREADS && p->blockDimY * p->blockDimZ == 1);
     REQUIRE(p->sharedMemBytes <= (unsigned)p->func->shared_limit_bytes && !p->extra);
+
+    const int count = device_parameter_sizes(p->func->kernel, sizes);
+
+    for (int i = 0; i < count; i++)
+        REQUIRE(!fake_is_foreign(*(void **)p->kernelParams[i], p->func->device));
     free(l->parameters);
     l->function = p->func;
     memcpy(l->grid, (unsigned[]){p->gridDimX, p->gridDimY, p->gridDimZ}, sizeof l->grid);
     l->threads = p->blockDimX;
     l->shared_bytes = p->sharedMemBytes;
-    l->parameter_count = device_parameter_sizes(p->func->kernel, sizes);
+    l->parameter_count = count;
     l->parameters = parameter_block(l->parameter_count);
     for (int i = 0; i < l->parameter_count; i++)
         memcpy(l->parameters + i * PARAMETER_ALIGNMENT, p->kernelParams[i], sizes[i]);
@@ -177,6 +187,11 @@ static void run(const Launch *l)
 {
     void *parameters[DEVICE_MAX_PARAMETERS];
 
+    if (l->copy.WidthInBytes) {
+        memcpy((void *)(uintptr_t)l->copy.dstDevice, (void *)(uintptr_t)l->copy.srcDevice,
+               l->copy.WidthInBytes);
+        return;
+    }
     fake_check(l->function, FUNCTION);
     for (int i = 0; i < l->parameter_count; i++)
         parameters[i] = l->parameters + i * PARAMETER_ALIGNMENT;
@@ -194,7 +209,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **p
                                        parameters,   extra,        NULL,         NULL};
     Launch l = {.cluster = {1, 1, 1}};
 
-    REQUIRE(fake_can_queue(c->hStream));
+    REQUIRE(fake_can_queue(c->hStream) && fake_device_of(c->hStream) == function->device &&
+            fake_device() == function->device);
 
     CUresult result = set_launch(&l, &p);
 
@@ -228,24 +244,39 @@ CUresult cuGraphDestroy(CUgraph graph)
     return CUDA_SUCCESS;
 }
 
+static CUresult add_node(CUgraphNode *node, CUgraph graph, Launch launch)
+{
+    fake_check(graph, GRAPH);
+    *node = fake_create(NODE, sizeof **node);
+    **node = (struct CUgraphNode_st){NODE, graph, graph->node_count, launch};
+    graph->nodes = resized(graph->nodes, graph->node_count, sizeof(CUgraphNode));
+    graph->nodes[graph->node_count++] = *node;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t after_count, const CUDA_MEMCPY3D *copy, CUcontext context)
+{
+    LOCKED;
+
+    REQUIRE(context && !after && !after_count && copy->WidthInBytes &&
+            copy->Height * copy->Depth == 1);
+    REQUIRE(fake_owns((void *)(uintptr_t)copy->srcDevice, copy->WidthInBytes));
+    REQUIRE(fake_owns((void *)(uintptr_t)copy->dstDevice, copy->WidthInBytes));
+    return add_node(node, graph, (Launch){.copy = *copy, .parameters = parameter_block(0)});
+}
+
 CUresult cuGraphAddKernelNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
                                  size_t after_count, const CUDA_KERNEL_NODE_PARAMS *parameters)
 {
     LOCKED;
     Launch launch = {.cluster = {1, 1, 1}};
 
-    fake_check(graph, GRAPH);
     REQUIRE(fake_can_queue(NULL) && !after && !after_count);
 
     const CUresult result = set_launch(&launch, parameters);
 
-    if (result != CUDA_SUCCESS)
-        return result;
-    *node = fake_create(NODE, sizeof **node);
-    **node = (struct CUgraphNode_st){NODE, graph, graph->node_count, launch};
-    graph->nodes = resized(graph->nodes, graph->node_count, sizeof(CUgraphNode));
-    graph->nodes[graph->node_count++] = *node;
-    return CUDA_SUCCESS;
+    return result == CUDA_SUCCESS ? add_node(node, graph, launch) : result;
 }
 
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUlaunchAttributeID id,
@@ -266,6 +297,8 @@ CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode *from, const
         REQUIRE(!data || (fake_capability() >= HOPPER && data[i].to_port == 0 &&
                           data[i].type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC &&
                           data[i].from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC));
+        REQUIRE(!data || (from[i]->launch.function && to[i]->launch.function &&
+                          from[i]->launch.function->device == to[i]->launch.function->device));
         graph->edges = resized(graph->edges, graph->edge_count, sizeof(Edge));
         graph->edges[graph->edge_count++] = (Edge){from[i]->index, to[i]->index};
     }

@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <string.h>
 
-enum { ADD, TWICE, PROJECT }; /* the entries */
+enum { ADD, TWICE, PROJECT, ROUTE, ENTRIES };
 enum { D = 128, THREADS = 4 };
 
 static ingot_model *create(const ingot_options *options)
@@ -154,7 +154,7 @@ static void refusals(int unused)
     CHECK(ingot_call(m, TWICE, (void *[]){x, x + 1}) == INGOT_BAD_ARGUMENT);
     CHECK(strcmp(ingot_error(m), "twice: the output 'y' overlaps 'x'") == 0);
     CHECK(ingot_call(m, TWICE, (void *[]){NULL, y}) == INGOT_BAD_ARGUMENT);
-    CHECK(ingot_call(m, 3, (void *[]){x, y}) == INGOT_BAD_ARGUMENT);
+    CHECK(ingot_call(m, ENTRIES, (void *[]){x, y}) == INGOT_BAD_ARGUMENT);
     CHECK(ingot_sync(NULL) == INGOT_BAD_ARGUMENT && ingot_get_state(m, 1, y) == INGOT_BAD_ARGUMENT);
     CHECK(ingot_call(m, TWICE, (void *[]){x + 2, y}) == INGOT_FAULT);
     CHECK(strstr(ingot_error(m), "subject.ingot:13:") && strstr(ingot_error(m), "x is too large"));

@@ -119,7 +119,8 @@ static CUresult pass_on(Call call, PARAMETERS)
                                             "Load",   "Instantiate", NULL};
     static const char *const releasing[] = {"Destroy", "Free", "Release", "Pop", "Unload", NULL};
     const bool releases = mentions(call, releasing);
-    const bool optional = releases || call == CALL_MemGetInfo_v2 || call == CALL_ModuleLoadData;
+    const bool optional = releases || call == CALL_MemGetInfo_v2 || call == CALL_ModuleLoadData ||
+                          call == CALL_CtxEnablePeerAccess;
     const bool fails = must_fail(names[call], !optional);
 
     spy.calls[call]++;

@@ -5,7 +5,18 @@
 """
 
 from ._library import Error, Fault
-from ._model import Entry, GraphBudget, Model, Statistics, load
+from ._model import Entry, ExpertUses, GraphBudget, Model, Place, Statistics, load
 from ._tensors import Port
 
-__all__ = ["Entry", "Error", "Fault", "GraphBudget", "Model", "Port", "Statistics", "load"]
+__all__ = [
+    "Entry",
+    "Error",
+    "ExpertUses",
+    "Fault",
+    "GraphBudget",
+    "Model",
+    "Place",
+    "Port",
+    "Statistics",
+    "load",
+]

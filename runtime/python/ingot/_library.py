@@ -61,6 +61,7 @@ class Statistics(ctypes.Structure):
         ("sequential_calls", c_uint64),
         ("arch", c_char_p),
         ("threads", c_int),
+        ("host_bytes", c_uint64),
     )
 
 
@@ -83,6 +84,22 @@ class Entry(ctypes.Structure):
     )
 
 
+class Place(ctypes.Structure):
+    _fields_ = (
+        ("device", c_int),
+        ("tensors", c_int),
+        ("experts", c_int),
+        ("weights_bytes", c_uint64),
+        ("state_bytes", c_uint64),
+        ("arena_bytes", c_uint64),
+        ("staging_bytes", c_uint64),
+    )
+
+
+class ExpertLayer(ctypes.Structure):
+    _fields_ = (("count", c_int), ("resident", POINTER(ctypes.c_uint8)))
+
+
 class Signature(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
@@ -91,6 +108,10 @@ class Signature(ctypes.Structure):
         ("state_count", c_int),
         ("entries", POINTER(Entry)),
         ("states", POINTER(Tensor)),
+        ("place_count", c_int),
+        ("expert_layer_count", c_int),
+        ("places", POINTER(Place)),
+        ("expert_layers", POINTER(ExpertLayer)),
     )
 
 
@@ -108,6 +129,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ingot_set_state": (c_int, c_void_p, c_int, c_void_p),
     "ingot_load_weights": (c_int, c_void_p, c_char_p),
     "ingot_stats": (c_int, c_void_p, POINTER(Statistics)),
+    "ingot_expert_uses": (c_int, c_void_p, c_int, c_void_p),
     "ingot_error": (c_char_p, c_void_p),
     "ingot_graph_budget_create": (c_int, c_int, POINTER(c_void_p)),
     "ingot_graph_budget_release": (None, c_void_p),

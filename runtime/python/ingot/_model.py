@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import json
 import os
 import threading
 import weakref
@@ -40,6 +41,44 @@ class Statistics:
     sequential_calls: int
     arch: str
     threads: int
+    host_bytes: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """What one GPU holds; `device` is -1 for the host's pinned memory."""
+
+    device: int
+    tensors: int
+    experts: int
+    weights_bytes: int
+    state_bytes: int
+    arena_bytes: int
+    staging_bytes: int
+
+
+@dataclass(frozen=True)
+class ExpertUses:
+    """For each layer, how often each expert has been chosen, and whether it is resident."""
+
+    uses: list[list[int]]
+    resident: list[list[bool]]
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the uses that were of resident experts; 1 before there are any."""
+        layers = zip(self.uses, self.resident, strict=True)
+        hits = sum(int(np.dot(uses, resident)) for uses, resident in layers)
+        total = sum(map(sum, self.uses))
+        return hits / total if total else 1.0
+
+    def save(self, path: StrPath) -> None:
+        """Writes the profile that `--expert-profile` reads."""
+        Path(path).write_text(json.dumps({"format": 1, "uses": self.uses}) + "\n")
+
+
+def _fields(kind: type[Statistics | Place], raw: ctypes.Structure) -> dict[str, Any]:
+    return {field.name: getattr(raw, field.name) for field in dataclasses.fields(kind)}
 
 
 class GraphBudget:
@@ -184,7 +223,11 @@ class Model:
         }
         self.name = text(signature.name)
         self.target = text(signature.target)
-        self.device = device
+        self._first_device = device
+        self.places = tuple(
+            Place(**_fields(Place, p)) for p in signature.places[: signature.place_count]
+        )
+        self.device: int = device + self.places[0].device
         self.states = _ports(signature.states, 0, signature.state_count)
 
     @property
@@ -222,7 +265,7 @@ class Model:
         """Another instance with the same weights, and its own state, which starts at zero."""
         handle = ctypes.c_void_p()
         self._invoke("ingot_clone", handle)
-        return Model(self._library, handle, self.device)
+        return Model(self._library, handle, self._first_device)
 
     def sync(self) -> None:
         """Waits for queued calls, and raises `Fault` if any of them was refused."""
@@ -252,10 +295,22 @@ class Model:
         """Replaces the weights of this instance and its clones by a file from `ingot weights`."""
         self._invoke("ingot_load_weights", os.fsencode(path))
 
+    def expert_uses(self) -> ExpertUses:
+        """The counts since `load`, of a program built with `--expert-budget`."""
+        signature = self._library.signature
+        result = ExpertUses([], [])
+        for index in range(signature.expert_layer_count):
+            layer = signature.expert_layers[index]
+            uses = np.empty(layer.count, np.uint64)
+            self._invoke("ingot_expert_uses", index, uses.ctypes.data)
+            result.uses.append(uses.tolist())
+            result.resident.append([bool(flag) for flag in layer.resident[: layer.count]])
+        return result
+
     def stats(self) -> Statistics:
         raw = _library.Statistics(size=ctypes.sizeof(_library.Statistics))
         self._invoke("ingot_stats", raw)
-        values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Statistics)}
+        values = _fields(Statistics, raw)
         values["arch"] = text(raw.arch)
         return Statistics(**values)
 

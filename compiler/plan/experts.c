@@ -1,0 +1,392 @@
+/* The expert tier: see experts.h. */
+#include "plan/experts.h"
+
+#include "base/checked.h"
+#include "graph/build.h"
+
+#include <stdlib.h>
+
+/* Finding layers. */
+
+/* A set of routed contractions that share a router or a weight. */
+typedef struct Set {
+    struct Set *joined; /* NULL in the one that stands for them all */
+    int layer;          /* from 1, once it is numbered */
+} Set;
+
+static Set *root_of(Set *s)
+{
+    while (s->joined)
+        s = s->joined;
+    return s;
+}
+
+static void join(Set *s, void **slot)
+{
+    if (*slot && root_of(*slot) != root_of(s))
+        root_of(s)->joined = root_of(*slot);
+    *slot = s;
+}
+
+static const Weight *routed_weight(const Node *n)
+{
+    const bool routed = n->op == OP_ROUTED && n->entry != STATIC && n->inputs[1]->entry == STATIC;
+
+    return routed && node_count(n) ? node_first_weight(n->inputs[1]) : NULL;
+}
+
+static void number_layers(Graph *g, Experts *e)
+{
+    Arena *a = g->arena;
+    Table by_router = {0}, by_path = {0};
+
+    for (int i = 0; i < g->nodes.count; i++) {
+        const Node *n = g->nodes.items[i];
+
+        if (routed_weight(n)) {
+            const int64_t router[] = {n->inputs[2]->id, n->inputs[1]->shape.dims[0]};
+            Set *s = arena_new(a, Set);
+
+            join(s, table_slot(a, &by_router, router, sizeof router));
+            join(s, table_slot_name(a, &by_path, routed_weight(n)->path));
+        }
+    }
+    for (int i = 0; i < g->nodes.count; i++) {
+        const Weight *w = routed_weight(g->nodes.items[i]);
+
+        if (!w)
+            continue;
+
+        Set *s = root_of(table_get_name(&by_path, w->path));
+        const int count = (int)g->nodes.items[i]->inputs[1]->shape.dims[0];
+
+        if (!s->layer) {
+            list_push(a, &e->layers,
+                      (ExpertLayer){.name = w->path,
+                                    .count = count,
+                                    .uses = arena_array(a, int64_t, count),
+                                    .resident = arena_array(a, bool, count)});
+            s->layer = e->layers.count;
+        }
+        *table_slot_name(a, &e->by_weight, w->path) =
+            arena_copy(a, &(int){s->layer - 1}, sizeof(int));
+    }
+}
+
+/* -1 if `n` is no part of a layer with `count` experts. */
+static int layer_of(const Experts *e, const Node *n, int64_t count)
+{
+    const Weight *w = node_first_weight(n);
+    const int *layer = w ? table_get_name(&e->by_weight, w->path) : NULL;
+
+    return layer && e->layers.items[*layer].count == count ? *layer : -1;
+}
+
+/* Counting uses. */
+
+/* Each layer's choices in one entry, as one list; NULL for a layer that the entry does not use. */
+static Node **choices_of(Graph *g, const Experts *e, int entry)
+{
+    Node **choices = arena_array(g->arena, Node *, e->layers.count);
+    Table seen = {0};
+
+    for (int i = 0; i < g->nodes.count; i++) {
+        const Node *n = g->nodes.items[i];
+        const int layer = n->entry == entry && routed_weight(n)
+                              ? layer_of(e, n->inputs[1], n->inputs[1]->shape.dims[0])
+                              : -1;
+
+        if (layer < 0)
+            continue;
+
+        void **slot =
+            table_slot(g->arena, &seen, (int[]){layer, n->inputs[2]->id}, 2 * sizeof(int));
+        Node *chosen = build_cast(g, n->inputs[2], DT_I32);
+
+        if (!*slot)
+            choices[layer] =
+                choices[layer] ? build_concat(g, (Node *[]){choices[layer], chosen}, 2, 0) : chosen;
+        *slot = chosen;
+    }
+    return choices;
+}
+
+static bool alike(const Experts *e, Node *const *choices, int i, int j)
+{
+    return e->layers.items[i].count == e->layers.items[j].count && choices[i] && choices[j] &&
+           node_count(choices[i]) == node_count(choices[j]);
+}
+
+/* The uses of the experts of `layers` layers that are alike, which one kernel can count. */
+static Node *count_run(Graph *g, Node *const *choices, int layers, int experts)
+{
+    if (!choices[0])
+        return build_fill(g, DT_I64, SHAPE(experts), (Scalar){0});
+
+    Node *all = build_reshape(g, build_concat(g, choices, layers, 0),
+                              SHAPE(layers, 1, node_count(choices[0])));
+    Node *match = build_binary(g, FN_EQ, all, build_iota(g, DT_I32, SHAPE(experts, 1), 0));
+    Node *uses = build_reduce(g, FN_ADD, build_cast(g, match, DT_I32), 2);
+
+    return build_cast(g, build_reshape(g, uses, SHAPE((int64_t)layers * experts)), DT_I64);
+}
+
+static void count_entry(Graph *g, const Experts *e, int entry, int state)
+{
+    Node **choices = choices_of(g, e, entry);
+    NodeList parts = {0};
+    bool routes = false;
+
+    g->loc = g->entries.items[entry].loc;
+    for (int first = 0, end = 1; first < e->layers.count; first = end++) {
+        while (end < e->layers.count && alike(e, choices, first, end))
+            end++;
+        list_push(g->arena, &parts,
+                  count_run(g, choices + first, end - first, e->layers.items[first].count));
+        routes |= choices[first] != NULL;
+    }
+    if (routes)
+        build_write(g, entry, state,
+                    build_binary(g, FN_ADD, build_state_read(g, entry, state),
+                                 build_concat(g, parts.items, parts.count, 0)));
+}
+
+Experts experts_find(Graph *g)
+{
+    Experts e = {0};
+    int64_t total = 0;
+
+    graph_collect(g);
+    number_layers(g, &e);
+    if (!e.layers.count)
+        return e;
+    for (int i = 0; i < e.layers.count; i++)
+        total += e.layers.items[i].count;
+
+    const int state = build_state(g, "uses of experts", DT_I64, SHAPE(total));
+
+    for (int entry = 0; entry < g->entries.count; entry++)
+        count_entry(g, &e, entry, state);
+    graph_collect(g);
+    return e;
+}
+
+/* Placing experts. */
+
+/* A routed weight's two buffers. One that would be empty is the other. */
+typedef struct {
+    Buffer *hot, *cold;
+} Halves;
+
+typedef struct {
+    Arena *arena;
+    Program *program;
+    const Experts *experts;
+    Table halves;   /* by the whole buffer */
+    Buffer **slots; /* by layer */
+} Tier;
+
+/* The layer whose experts a command's product picks among, or -1. */
+static int routed_layer(const Tier *t, const Command *c)
+{
+    const Product *p = &c->kernel->product;
+
+    if (c->kernel->kind != KERNEL_PRODUCT || !p->b_is_weight || !p->b_matrix->loads)
+        return -1;
+
+    const int64_t row = p->layout.bits ? p->k * p->layout.bits / 32 : p->k;
+    const int64_t rows = round_up(p->n, max64(p->layout.panel, 1));
+    const int64_t matrices = c->kernel->args.items[p->layout.codes].count / (rows * row);
+
+    return matrices > 1
+               ? layer_of(t->experts, c->bindings[p->layout.codes].buffer->recipe, matrices)
+               : -1;
+}
+
+static void **halves_slot(Tier *t, const Buffer *whole)
+{
+    const uintptr_t key = (uintptr_t)whole;
+
+    return table_slot(t->arena, &t->halves, &key, sizeof key);
+}
+
+static void measure(Tier *t, Command *c, int layer)
+{
+    ExpertLayer *l = &t->program->expert_layers.items[layer];
+
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        const int arg = weight_part(&c->kernel->product.layout, part);
+        void **slot = arg == NO_ARG ? NULL : halves_slot(t, c->bindings[arg].buffer);
+
+        if (slot && !*slot) {
+            *slot = arena_new(t->arena, Halves);
+            l->expert_bytes += c->bindings[arg].buffer->bytes / l->count;
+        }
+    }
+}
+
+typedef struct {
+    int64_t uses;
+    int layer, index;
+} Rank;
+
+static int by_rank(const void *left, const void *right)
+{
+    const Rank *x = left, *y = right;
+
+    if (x->uses != y->uses)
+        return x->uses < y->uses ? 1 : -1;
+    return x->layer != y->layer ? x->layer - y->layer : x->index - y->index;
+}
+
+static void choose_residents(Arena *a, ExpertLayerList layers, int64_t room_bytes)
+{
+    List(Rank) ranks = {0};
+
+    for (int layer = 0; layer < layers.count; layer++)
+        for (int i = 0; i < layers.items[layer].count; i++)
+            list_push(a, &ranks, (Rank){layers.items[layer].uses[i], layer, i});
+    if (ranks.count)
+        qsort(ranks.items, (size_t)ranks.count, sizeof(Rank), by_rank);
+    for (int i = 0; i < ranks.count; i++) {
+        ExpertLayer *l = &layers.items[ranks.items[i].layer];
+
+        l->resident[ranks.items[i].index] = l->expert_bytes <= room_bytes;
+        room_bytes -= l->expert_bytes <= room_bytes ? l->expert_bytes : 0;
+    }
+}
+
+static Buffer *add_weight(Tier *t, const char *name, DType dtype, Node *recipe)
+{
+    const Buffer b = {.kind = BUFFER_WEIGHT,
+                      .name = name,
+                      .dtype = dtype,
+                      .shape = recipe->shape,
+                      .bytes = node_count(recipe) * dtype_bytes(dtype),
+                      .recipe = recipe};
+    Buffer *made = arena_copy(t->arena, &b, sizeof b);
+
+    list_push(t->arena, &t->program->weights, made);
+    return made;
+}
+
+/* The matrices of the experts that are resident, or of those that are not; NULL if none. */
+static Buffer *take_half(Tier *t, const Buffer *whole, int layer, bool resident)
+{
+    Graph *g = t->program->graph;
+    const ExpertLayer *l = &t->program->expert_layers.items[layer];
+    Node *stack =
+        build_reshape(g, whole->recipe, SHAPE(l->count, node_count(whole->recipe) / l->count));
+    NodeList runs = {0};
+
+    for (int first = 0, end = 1; first < l->count; first = end++) {
+        while (end < l->count && l->resident[end] == l->resident[first])
+            end++;
+        if (l->resident[first] == resident)
+            list_push(t->arena, &runs, build_slice(g, stack, 0, first, end - first, 1));
+    }
+    if (!runs.count)
+        return NULL;
+
+    Buffer *half = add_weight(
+        t, arena_format(t->arena, "%s (%s experts)", whole->name, resident ? "resident" : "host"),
+        whole->dtype, build_concat(g, runs.items, runs.count, 0));
+
+    half->expert_layer = l;
+    half->space = resident ? SPACE_DEVICE : SPACE_PINNED_HOST;
+    return half;
+}
+
+static Halves halves_of(Tier *t, const Buffer *whole, int layer)
+{
+    Halves *h = *halves_slot(t, whole);
+
+    if (!h->hot) {
+        Buffer *hot = take_half(t, whole, layer, true), *cold = take_half(t, whole, layer, false);
+
+        *h = (Halves){hot ? hot : cold, cold ? cold : hot};
+    }
+    return *h;
+}
+
+static Buffer *slots_of(Tier *t, int layer)
+{
+    const ExpertLayer *l = &t->program->expert_layers.items[layer];
+
+    if (!t->slots[layer]) {
+        int32_t *slots = arena_array(t->arena, int32_t, l->count);
+        int32_t taken[2] = {0};
+
+        for (int i = 0; i < l->count; i++)
+            slots[i] = 2 * taken[!l->resident[i]]++ + !l->resident[i];
+        t->slots[layer] =
+            add_weight(t, arena_format(t->arena, "slots of layer %d", layer), DT_I32,
+                       build_constant(t->program->graph, (Tensor){DT_I32, SHAPE(l->count), slots}));
+    }
+    return t->slots[layer];
+}
+
+static int add_argument(Arena *a, Command *c, Arg arg, Buffer *b)
+{
+    const int index = c->kernel->args.count;
+
+    list_push(a, &c->kernel->args, arg);
+    c->bindings[index] = (Binding){.buffer = b, .before = b->recipe};
+    return index;
+}
+
+static void split(Tier *t, Command *c, int layer)
+{
+    Arena *a = t->arena;
+    Kernel *k = c->kernel;
+    const int count = t->program->expert_layers.items[layer].count;
+    Binding *bindings = arena_array(a, Binding, k->args.count + 1 + WEIGHT_PARTS);
+    const Arg table = {.dtype = DT_I32, .count = count, .read = true, .constant = true};
+    Split *s = &k->product.split;
+
+    for (int i = 0; i < k->args.count; i++)
+        bindings[i] = c->bindings[i];
+    c->bindings = bindings;
+    s->matrices = count;
+    s->slots = add_argument(a, c, table, slots_of(t, layer));
+    for (int part = 0; part < WEIGHT_PARTS; part++) {
+        const int arg = weight_part(&k->product.layout, part);
+
+        s->cold[part] = NO_ARG;
+        if (arg == NO_ARG)
+            continue;
+
+        const Halves h = halves_of(t, bindings[arg].buffer, layer);
+
+        bindings[arg] = (Binding){.buffer = h.hot, .before = h.hot->recipe};
+        s->cold[part] = add_argument(a, c, k->args.items[arg], h.cold);
+    }
+}
+
+static void each_routed(Tier *t, void (*visit)(Tier *t, Command *c, int layer))
+{
+    for (int e = 0; e < t->program->routines.count; e++) {
+        const Routine *r = &t->program->routines.items[e];
+
+        for (int i = 0; i < r->commands.count; i++) {
+            const int layer = routed_layer(t, r->commands.items[i]);
+
+            if (layer >= 0)
+                visit(t, r->commands.items[i], layer);
+        }
+    }
+}
+
+void experts_place(Program *p, const Experts *e, int64_t budget_bytes)
+{
+    Arena *a = p->graph->arena;
+    Tier t = {a, p, e, .slots = arena_array(a, Buffer *, e->layers.count)};
+
+    p->expert_layers = e->layers;
+    each_routed(&t, measure);
+    choose_residents(a, e->layers, p->target.kind == TARGET_CUDA ? budget_bytes : INT64_MAX);
+    if (p->target.kind == TARGET_CUDA) {
+        each_routed(&t, split);
+        program_drop_unused_weights(a, p);
+    }
+}
