@@ -1,6 +1,8 @@
 """The expert tier, and programs on several devices."""
 
+import ctypes
 import json
+import timeit
 
 import numpy as np
 import pytest
@@ -273,3 +275,40 @@ def test_a_whole_decoder_keeps_its_bits_on_a_gpu(gpu):
         logits = [model.prefill(**prompt), *(model.decode([token]) for token in range(8))]
         results.append(np.stack(logits).tobytes())
     assert results[0] == results[1] == results[2]
+
+
+def host_to_device_bytes_per_s():
+    driver, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(256 << 20)
+    context, host, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+    assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not driver.cuCtxSetCurrent(context)
+    assert not driver.cuMemHostAlloc(ctypes.byref(host), size, 0)
+    assert not driver.cuMemAlloc_v2(ctypes.byref(device), size)
+    seconds = timeit.repeat(lambda: driver.cuMemcpyHtoD_v2(device, host, size), number=1, repeat=5)
+    driver.cuMemFree_v2(device)
+    driver.cuMemFreeHost(host)
+    return size.value / min(seconds)
+
+
+@pytest.mark.slow
+def test_the_tier_keeps_its_speed_under_skewed_routing(gpu, tmp_path):
+    """Two layers of OLMoE, on tokens of Zipf's law. The profile comes from other draws."""
+    expert_bytes, profile = 3 * 2048 * 1024 * 2, tmp_path / "p.json"
+    sizes = ("-DLAYERS=2", "-DVOCAB=1024", "-DT=16", "--dtype=bf16")
+
+    def decode(seed, *flags):
+        with ingot.load(gpu.build(MODELS / "moe.ingot", *sizes, *flags).folder) as model:
+            tokens = iter(np.random.default_rng(seed).zipf(2, 200) % 1024)
+            seconds = timeit.timeit(lambda: model.decode([next(tokens)]), number=200) / 200
+            uses = model.expert_uses()
+        print(f"budget {flags[1]}: {seconds * 1e6:.0f} us, {uses.hit_rate:.1%} hits")
+        return seconds, uses
+
+    cold_s, uses = decode(0, "--expert-budget", 0)
+    uses.save(profile)
+    quarter = ("--expert-budget", 32 * expert_bytes)
+    unprofiled_s, _ = decode(1, *quarter)
+    profiled_s, _ = decode(1, *quarter, "--expert-profile", profile)
+    streamed, copied = 2 * 8 * expert_bytes / cold_s, host_to_device_bytes_per_s()
+    print(f"cold experts stream at {streamed / 1e9:.1f} GB/s, and a copy at {copied / 1e9:.1f}")
+    assert profiled_s < unprofiled_s and streamed >= 0.7 * copied
