@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#pragma weak import_subcommand
-
 static const Subcommand *const subcommands[] = {
     &build_subcommand, &run_subcommand,     &plan_subcommand,   &check_subcommand,
     &tune_subcommand,  &weights_subcommand, &import_subcommand, &pack_subcommand,
@@ -19,8 +17,7 @@ static void print_overview(FILE *to)
           "Commands:\n",
           to);
     for (int i = 0; i < COUNT(subcommands); i++)
-        if (subcommands[i])
-            fprintf(to, "  %-9s %s\n", subcommands[i]->name, subcommands[i]->summary);
+        fprintf(to, "  %-9s %s\n", subcommands[i]->name, subcommands[i]->summary);
     fputs("\nExamples:\n"
           "  ingot build model.ingot --weights checkpoint/ --dtype f16 -o build\n"
           "  ingot run model.ingot --weights checkpoint/ --input inputs.safetensors\n"
@@ -34,8 +31,6 @@ static const Subcommand *find_subcommand(Arena *a, const char *name)
     Nearest nearest = {.wanted = name};
 
     for (int i = 0; i < COUNT(subcommands); i++) {
-        if (!subcommands[i])
-            continue;
         if (strcmp(subcommands[i]->name, name) == 0)
             return subcommands[i];
         nearest_offer(&nearest, subcommands[i]->name);

@@ -97,7 +97,7 @@ static QuantFormat read_quantization(const Args *args)
     usage_error(args, "--quantize is int8, int4 or int2, with an optional :GROUP, not '%s'", text);
 }
 
-static TextList read_defines(Arena *a, const Args *args)
+TextList args_defines(Arena *a, const Args *args)
 {
     const TextList defines = args_all(a, args, "-D");
 
@@ -159,7 +159,7 @@ Options args_options(Arena *a, const Args *args)
         .random_weights = args_has(args, "--random-weights"),
         .seed = (uint64_t)args_integer(args, "--seed", 0, 0),
         .config = args_text(args, "--config"),
-        .defines = read_defines(a, args),
+        .defines = args_defines(a, args),
         .storage = read_storage(args),
         .quantize = read_quantization(args),
         .memory_limit = args_size(args, "--memory-limit", 0),

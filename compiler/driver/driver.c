@@ -3,7 +3,7 @@
 
 #include "driver/expert_profile.h"
 #include "driver/tuning.h"
-#include "lang/lang.h"
+#include "onnx/onnx.h"
 #include "weights/weights.h"
 
 #include <string.h>
@@ -21,7 +21,7 @@ static const Config *find_config(Arena *a, const Options *o)
     return file_exists(path) ? config_read(a, path) : NULL;
 }
 
-static const Define *split_defines(Arena *a, TextList texts)
+const Define *driver_defines(Arena *a, TextList texts)
 {
     Define *defines = arena_array(a, Define, texts.count);
 
@@ -54,17 +54,24 @@ static void find_experts(Compilation *c)
 Compilation *driver_load(Arena *a, const Options *options)
 {
     Compilation *c = arena_new(a, Compilation);
+    const Define *defines = driver_defines(a, options->defines);
+    Translation imported = {0};
 
     *c = (Compilation){.arena = a, .options = *options};
+    if (onnx_is_model(options->model))
+        imported = onnx_translate(a, options->model, defines, options->defines.count);
     if (options->weights)
         c->checkpoint = checkpoint_open(a, options->weights);
+    else if (!options->random_weights)
+        c->checkpoint = imported.checkpoint;
     if (!options->storage)
         c->options.storage = c->checkpoint ? checkpoint_float_type(c->checkpoint) : DT_F32;
 
     const LangOptions lang = {
         .path = options->model,
-        .defines = split_defines(a, options->defines),
-        .define_count = options->defines.count,
+        .text = imported.text,
+        .defines = defines,
+        .define_count = imported.text ? 0 : options->defines.count,
         .config = find_config(a, options),
         .checkpoint = c->checkpoint,
         .storage = c->options.storage,

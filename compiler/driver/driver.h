@@ -3,8 +3,8 @@
 #define INGOT_DRIVER_DRIVER_H
 
 #include "driver/options.h"
-#include "formats/checkpoint.h"
 #include "plan/experts.h"
+#include "lang/lang.h"
 #include "plan/plan.h"
 
 typedef struct {
@@ -16,6 +16,8 @@ typedef struct {
     Program *program;
     Plan *plan;
 } Compilation;
+
+const Define *driver_defines(Arena *a, TextList texts); /* each "NAME=VALUE" */
 
 /* Reads the checkpoint's index, the config and the source. `graph` is then the model as written. */
 Compilation *driver_load(Arena *a, const Options *options);

@@ -1,0 +1,137 @@
+/* Shape arithmetic. Exporters build each shape from a dozen nodes; these become one list, such as
+ * [batch, x.shape[1], 12, 64], which stays right when a dim is changed. */
+#include "graph/evaluate.h"
+#include "onnx/translator.h"
+
+#include <string.h>
+
+enum { TERM_LENGTH = 60, MAX_TERMS = 64 };
+
+Symbol *symbol_of_terms(Translator *t, const char **terms, Shape shape)
+{
+    Symbol *s = arena_new(t->arena, Symbol);
+    const char *items = spell_list(t->arena, terms, (int)shape_count(shape));
+
+    s->terms = terms;
+    s->shape = shape;
+    s->bare = shape.rank ? arena_format(t->arena, "[%s]", items) : items;
+    s->text = arena_format(t->arena, "i64(%s)", s->bare);
+    return s;
+}
+
+static void add_source(Translator *t, Symbol *s, Symbol *source)
+{
+    for (int i = 0; i < s->sources.count; i++)
+        if (s->sources.items[i] == source)
+            return;
+    if (strstr(s->bare, arena_format(t->arena, "%s.shape", source->text)))
+        list_push(t->arena, &s->sources, source);
+}
+
+/* A symbol whose terms are made from those of the call's inputs. */
+static Symbol *derived(Translator *t, const Call *c, const char **terms, Shape shape)
+{
+    Symbol *s = symbol_of_terms(t, terms, shape);
+
+    for (int i = 0; i < c->inputs.count; i++)
+        for (int j = 0; c->inputs.items[i] && j < c->inputs.items[i]->sources.count; j++)
+            add_source(t, s, c->inputs.items[i]->sources.items[j]);
+    s->varies = true;
+    return s;
+}
+
+/* Runs an operator that only moves elements on the terms' numbers, to see where each one lands. */
+static Symbol *rearranged(Translator *t, const Call *c, const Ast *function, int moved)
+{
+    SymbolList operands = {0};
+    TextList all = {0};
+
+    for (int i = 0; i < c->inputs.count; i++) {
+        Symbol *s = c->inputs.items[i];
+
+        if (i < moved ? !s || !s->terms : s && s->varies)
+            return NULL;
+        if (i < moved) {
+            int64_t *numbers = arena_array(t->arena, int64_t, shape_count(s->shape));
+
+            for (int j = 0; j < shape_count(s->shape); j++) {
+                numbers[j] = all.count;
+                list_push(t->arena, &all, s->terms[j]);
+            }
+            s = symbol_of_literal(t, (Tensor){DT_I64, s->shape, numbers});
+        }
+        list_push(t->arena, &operands, s);
+    }
+
+    Node *n = session_tensor(t->session, spell_call(t, c, function, operands));
+    if (!session_is_constant(n) || n->shape.rank > 1 || node_count(n) > MAX_TERMS)
+        return NULL;
+
+    const Tensor places = evaluate_constant(t->arena, n);
+    const char **terms = arena_array(t->arena, const char *, node_count(n));
+    for (int i = 0; i < node_count(n); i++)
+        terms[i] = all.items[scalar_load(DT_I64, places.data, i).i];
+    return derived(t, c, terms, n->shape);
+}
+
+static Symbol *combined(Translator *t, const Call *c, const char *sign)
+{
+    const Symbol *x = c->inputs.items[0], *y = c->inputs.items[1];
+
+    if (!x || !y || !x->terms || !y->terms || shape_count(x->shape) != 1 ||
+        shape_count(y->shape) != 1)
+        return NULL;
+
+    const char **term = arena_new(t->arena, const char *);
+    *term = arena_format(t->arena, "(%s %s %s)", x->terms[0], sign, y->terms[0]);
+    if (strlen(*term) > TERM_LENGTH || strstr(*term, "(i64)")) /* a tensor's integers would wrap */
+        return NULL;
+    return derived(t, c, term, x->shape.rank ? x->shape : y->shape);
+}
+
+static int clamped_axis(const OnnxAttribute *given, int fallback, int rank)
+{
+    const int64_t axis = !given ? fallback : given->integer + (given->integer < 0 ? rank : 0);
+
+    return axis < 0 ? 0 : axis > rank ? rank : (int)axis;
+}
+
+static Symbol *measured(Translator *t, const Call *c)
+{
+    Symbol *x = c->inputs.items[0];
+    const int rank = symbol_node(t, x)->shape.rank;
+    const int end = clamped_axis(call_attribute(c, "end"), rank, rank);
+    const char **terms = arena_array(t->arena, const char *, rank);
+    int count = 0;
+
+    for (int axis = clamped_axis(call_attribute(c, "start"), 0, rank); axis < end; axis++)
+        terms[count++] = arena_format(t->arena, "%s.shape[%d]", x->text, axis);
+
+    Symbol *s = derived(t, c, terms, SHAPE(count));
+    add_source(t, s, x);
+    return s;
+}
+
+Symbol *fold_sizes(Translator *t, const Call *c, const Ast *function)
+{
+    static const char *const movers[] = {"Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"};
+    static const char *const signs[][2] = {{"Add", "+"}, {"Sub", "-"}, {"Mul", "*"}};
+    const char *name = function->text;
+    bool varies = false;
+
+    for (int i = 0; i < c->inputs.count; i++)
+        varies |= c->inputs.items[i] && c->inputs.items[i]->varies;
+    if (!varies || c->output_count != 1)
+        return NULL;
+    if (strcmp(name, "Shape") == 0 && c->inputs.count == 1)
+        return measured(t, c);
+    if (strcmp(name, "Concat") == 0)
+        return rearranged(t, c, function, c->inputs.count);
+    for (int i = 0; i < COUNT(movers); i++)
+        if (strcmp(name, movers[i]) == 0)
+            return rearranged(t, c, function, 1);
+    for (int i = 0; i < COUNT(signs) && c->inputs.count == 2; i++)
+        if (strcmp(name, signs[i][0]) == 0)
+            return combined(t, c, signs[i][1]);
+    return NULL;
+}
