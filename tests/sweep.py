@@ -66,7 +66,8 @@ class Sweep:
         )
         outputs = ", ".join(f"y{i}" for i in range(len(self.expected)))
         body = "".join(f"    r{i} = {text}\n" for i, text in enumerate(self.expected))
-        return f"entry sweep({inputs}) -> ({outputs}) {{\n{body}    return {outputs.replace('y', 'r')}\n}}\n"
+        results = outputs.replace("y", "r")
+        return f"entry sweep({inputs}) -> ({outputs}) {{\n{body}    return {results}\n}}\n"
 
     def verify(
         self, device: Compiler, *flags: object, rounds: int | None, family: str = ""

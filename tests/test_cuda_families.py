@@ -10,12 +10,13 @@ from sweep import Sweep, rotations
 ROUNDS = pytest.mark.parametrize(
     "rounds", [1, pytest.param(None, marks=pytest.mark.slow, id="all")]
 )
-ARCHS = pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+ARCHS = pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
 
 
 def add_linear(sweep, m, n, k):
     x, w, bias, rest = (sweep.integers(*shape) for shape in [(m, k), (n, k), (n,), (m, n)])
-    text = f"relu(affine({sweep.input(x)}, {sweep.weight(w)}, {sweep.weight(bias)}) + {sweep.input(rest)})"
+    product = f"affine({sweep.input(x)}, {sweep.weight(w)}, {sweep.weight(bias)})"
+    text = f"relu({product} + {sweep.input(rest)})"
     sweep.expected[text] = np.maximum(x @ w.T + bias + rest, 0)
 
 
@@ -44,7 +45,8 @@ def convolved(x, w, stride, padding, dilation, groups):
 
 def add_conv(sweep, image, outputs, taps, stride=1, padding=0, dilation=1, groups=1):
     x, w = sweep.integers(*image), sweep.integers(outputs, image[1] // groups, *taps)
-    text = f"conv({sweep.input(x)}, {sweep.weight(w)}, none, {stride}, {padding}, {dilation}, {groups})"
+    operands = f"{sweep.input(x)}, {sweep.weight(w)}"
+    text = f"conv({operands}, none, {stride}, {padding}, {dilation}, {groups})"
     sweep.expected[text] = convolved(x, w, stride, padding, dilation, groups)
 
 
@@ -103,7 +105,8 @@ def test_quantized_products(device, family, rows, form, rounds):
 
 @ROUNDS
 @pytest.mark.parametrize(
-    ("arch", "dtype"), [("sm_90a", "f16"), ("sm_80", "bf16"), ("sm_90a", "f32")]
+    ("arch", "dtype"),
+    [("sm_90a", "f16"), ("sm_80", "bf16"), pytest.param("sm_90a", "f32", marks=pytest.mark.slow)],
 )
 def test_convolutions(device, arch, dtype, rounds):
     sweep = Sweep(np.random.default_rng(3))

@@ -22,7 +22,7 @@ struct Program {
 };
 
 const char FLAGS[] =
-    "-std=c++17 -O1 -w -shared -fPIC -pipe -fvisibility=hidden -fno-strict-aliasing "
+    "-std=c++17 -O1 -w -Wno-psabi  -shared -fPIC -pipe -fvisibility=hidden -fno-strict-aliasing "
     "-fno-exceptions -fno-math-errno -fsanitize=kernel-address,alignment "
     "-fsanitize-undefined-trap-on-error --param asan-stack=0 --param asan-globals=0 "
     "--param asan-instrumentation-with-call-threshold=0 -nostdlib -Wl,-z,defs "
