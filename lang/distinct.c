@@ -49,7 +49,7 @@ static Dependence dependence(const Node *n, int depth)
     if (depth == LOOK_BACK || dtype_bytes(n->dtype) < 4 || !dtype_is_integer(n->dtype))
         return unknown(n); /* narrow coordinates may wrap */
     if (n->op == OP_IOTA)
-        return (Dependence){.counts = 1u << n->attrs.axis};
+        return (Dependence){.counts = unknown(n).varies & 1u << n->attrs.axis};
     if (n->op == OP_BROADCAST || node_is_map(n, FN_CAST))
         return dependence(n->inputs[0], depth + 1);
     if (n->op == OP_RESHAPE)

@@ -279,7 +279,9 @@ static int yyreport_syntax_error(const yypcontext_t *context, void *scanner, Par
         if (count <= FEW || is_punctuation(expected[i]))
             emit(&wanted, "%s%s", wanted.length ? " or " : "", symbol_text(expected[i]));
     }
-    parser_fail(p, *yypcontext_location(context), "expected %s, but found %s",
-                wanted.length ? writer_text(&wanted) : "an operator",
-                symbol_text(yypcontext_token(context)));
+
+    const char *found = p->names[0] ? arena_format(p->arena, "'%s'", p->names[0])
+                                    : symbol_text(yypcontext_token(context));
+    parser_fail(p, *yypcontext_location(context), "expected %s, but found %s%s",
+                wanted.length ? writer_text(&wanted) : "an operator", found, token_hint(p));
 }

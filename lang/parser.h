@@ -19,6 +19,7 @@ typedef struct {
     Position next; /* likewise */
     Bracket brackets[MAX_BRACKETS];
     int depth;
+    const char *names[2];  /* the last token and the one before it, where they are names */
     bool after_operand;    /* the last token can end a statement */
     bool within_statement; /* it is not a separator */
 } Parser;
@@ -42,8 +43,9 @@ void token_advance(Parser *p, const char *text, size_t length);
 void token_open(Parser *p, Position at, char opener);
 void token_close(Parser *p, Position at, char closer);
 void token_end(const Parser *p);
-bool token_ends_line(const Parser *p); /* whether the newline just scanned ends a statement */
-bool token_declares(const Parser *p);  /* whether the word just scanned starts a declaration */
+bool token_ends_line(const Parser *p);   /* whether the newline just scanned ends a statement */
+bool token_declares(const Parser *p);    /* whether the word just scanned starts a declaration */
+const char *token_hint(const Parser *p); /* for a syntax error here; may be empty */
 int64_t token_integer(const Parser *p, Position at, const char *text);
 const char *token_string(const Parser *p, Position at, const char *quoted, size_t length);
 

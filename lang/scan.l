@@ -97,6 +97,8 @@ int yylex(YYSTYPE *value, YYLTYPE *at, yyscan_t scanner)
     Parser *p = yyget_extra(scanner);
     const int token = scan(value, at, scanner);
 
+    p->names[1] = p->names[0];
+    p->names[0] = token == TOKEN_NAME ? value->text : NULL;
     p->within_statement = token != TOKEN_NEWLINE && token != '{';
     p->after_operand = token == TOKEN_NAME || token == TOKEN_FIELD || token == TOKEN_INTEGER ||
                        token == TOKEN_REAL || token == TOKEN_STRING || token == TOKEN_RETURN ||

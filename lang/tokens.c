@@ -75,6 +75,23 @@ bool token_declares(const Parser *p)
     return !p->within_statement && (is_word_character(*next) || *next == '"' || *next == '\'');
 }
 
+const char *token_hint(const Parser *p)
+{
+    static const char *const habits[][2] = {
+        {"let", "; a variable needs no declaration"},
+        {"const", "; a constant needs no declaration"},
+        {"def", "; a function starts with 'fn'"},
+        {"elif", "; write 'else if'"},
+        {"while", "; the only loop is 'for NAME in LIST'"},
+    };
+
+    for (int i = 0; i < COUNT(habits); i++)
+        for (int j = 0; j < COUNT(p->names); j++)
+            if (p->names[j] && strcmp(p->names[j], habits[i][0]) == 0)
+                return habits[i][1];
+    return "";
+}
+
 /* A hexadecimal number is a pattern of 64 bits, so it may be negative. */
 int64_t token_integer(const Parser *p, Position at, const char *text)
 {

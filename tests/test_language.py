@@ -343,6 +343,26 @@ def test_subscripts_follow_numpy(compiler):
         assert_array_equal(value, expected[name], name, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "distinct"),
+    [
+        ("n[0], :, n[1]", True),
+        ("arange(2), n", True),
+        ("arange(2)[:, none], :, n[:, none] + arange(3)", True),
+        ("n", False),
+        (":, n[:, none] + arange(3)", False),
+        ("arange(2)[:, none] + arange(3)", False),
+        ("arange(2) + n", False),
+        ("iota([1, 3], 0), n[:, none], arange(3)", False),
+    ],
+)
+def test_writes_run_in_parallel_only_when_they_cannot_meet(compiler, subscripts, distinct):
+    source = f"state s: f32[9, 9, 9]\nentry main(n: i64[2]) {{ s[{subscripts}] = 1 }}"
+    compiler.command("plan", source, "--dump", folder := compiler.fresh("dump"))
+    scatter = next(line for line in min(folder.iterdir()).open() if "scatter" in line)
+    assert ("unique" in scatter) == distinct
+
+
 @pytest.mark.parametrize("index", [-1, 3])
 def test_an_index_out_of_range_is_a_fault(compiler, index):
     program = compiler.build("entry main(i: i64) -> (y) { return tensor([1, 2, 3])[i] }")

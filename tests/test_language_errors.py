@@ -8,7 +8,8 @@ MAIN = "\nentry main(x: f32[2, 3]) -> (y) { return x }"
 # A "§" stands before the character that the caret must point at.
 IN_AN_ENTRY = [
     ("return x + §* 2", "expected an expression, but found '*'"),
-    ("return relu(x §x)", "expected ')' or ',', but found a name"),
+    ("return relu(x §x)", "expected ')' or ',', but found 'x'"),
+    ("let §y = x", "a variable needs no declaration"),
     ("return relu§(x", "this '(' is still open at the '}'"),
     ("return x §$ 2", "unexpected character '$'"),
     ('return §"abc', "this string does not end"),

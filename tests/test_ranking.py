@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.metrics import log_loss, roc_auc_score
 
 from harness import MODELS
 
+metrics = pytest.importorskip("sklearn.metrics")
+log_loss, roc_auc_score = metrics.log_loss, metrics.roc_auc_score
 f32 = np.float32
 
 
