@@ -22,18 +22,22 @@ class Case:
     group: int = 0
     zeros: bool = False
     experts: int = 0  # then each row has its own
+    arch: str = ""
 
 
 CASES = {
-    "ring wraps": Case("bulk=1 ahead=0", 1, 45, 40008),
-    "threads copy": Case("bulk=0", 3, 2211, 1032, "f16", norm=True),
+    "ring wraps": Case("", 1, 45, 40008),
+    "threads copy": Case("bulk=0", 3, 2211, 1032, "f16", norm=True, arch="sm_80"),
     "two token tiles": Case("warps=4", 13, 5403, 72, "f16"),
     "f32": Case("", 5, 1100, 100, "f32", norm=True),
     "routed": Case("early=0", 6, 410, 264, experts=5),
     "int4": Case("tile_rows=32", 1, 4500, 640, norm=True, bits=4, group=128),
     "int4 zeros": Case("warps=16", 8, 70, 1120, "f16", bits=4, group=32, zeros=True),
+    "digits": Case("digits=1", 1, 4500, 1280, norm=True, bits=4, group=128),
+    "digits zeros": Case("digits=1", 2, 77, 9472, "f16", bits=4, group=96, zeros=True),
+    "digits routed": Case("digits=1", 3, 40, 512, bits=4, experts=4),
     "int4 odd group": Case("", 2, 50, 200, bits=4, group=20, zeros=True),
-    "int8 rows": Case("bulk=0", 4, 90, 1000, bits=8),
+    "int8 rows": Case("bulk=0", 4, 90, 1000, bits=8, arch="sm_80"),
     "int8 routed": Case("", 3, 40, 96, "f16", bits=8, group=48, zeros=True, experts=4),
     "int2": Case("", 9, 33, 1216, bits=2, group=64),
     "int2 f32": Case("", 2, 33, 200, "f32", bits=2, group=32, zeros=True),
@@ -94,6 +98,7 @@ def reference(c, inputs, stored, w):
 def check(device, c, words, most):
     inputs, stored, w = random_problem(c)
     model, expected, flags = source(c), reference(c, inputs, stored, w), ("--dtype", c.dtype)
+    flags += ("--arch", c.arch) if c.arch else ()
     bound = {"f16": 4e-4, "bf16": 3e-3}.get(c.dtype, 1e-5) if c.norm or c.experts else 1e-5
     choices = tunings(device, model, *flags, words=words, weights=stored)
     for solution, tuning in itertools.islice(choices, most):

@@ -1,170 +1,39 @@
 // Products of up to sixteen rows with a weight, whose time is that of reading the weight.
 //
-// A block takes `block_rows` rows of the weight and streams them through a ring of `stages`, each
-// `stage_bytes` of `tile_rows` rows. The whole ring is requested before grid_wait(), and `ahead`
-// more stages are sent for to L2, so memory stays busy while earlier kernels finish. The
-// activations lie whole in shared memory. The warps split each stage along k.
+// A block takes `block_rows` rows of the weight and streams them through a ring. When they are
+// `early` the ring fills before grid_wait(), so memory stays busy while earlier kernels finish. The
+// activations lie whole in shared memory. The warps split each stage along k. The grid may have
+// blocks to spare, which only hold their place: compiler/target/gemv.c says why.
 #pragma once
 
-#include "block.cuh"
 #include "body.cuh"
-#include "gemv_sums.cuh"
-#include "ptx_sm90.cuh"
+#include "gemv_digits.cuh"
 
 namespace gemv_detail
 {
 
-// A block's weights on their way through shared memory. Step s is part s % parts of tile s / parts.
-// With `bulk` the copy engine fills it, which leaves the threads' own loads a clear path.
-template <class K>
-struct Ring {
-    using G = Geometry<K>;
-    static constexpr int parts = (G::row_bytes + K::stage_bytes - 1) / K::stage_bytes;
-    static constexpr int most_steps = (K::block_rows + K::tile_rows - 1) / K::tile_rows * parts;
-    static constexpr int pieces = parts > 1 ? K::stage_bytes / 16 : (G::row_pieces + 1) / 2 * 2;
-    static constexpr int pitch = 16 * (pieces + 1); // an odd number of pieces, for the banks
-
-    struct Shared {
-        uint4 stages[K::stages][K::tile_rows][pitch / 16];
-        uint64_t full[(K::stages + 1) / 2 * 2];
-    };
-
-    Shared &shared;
-    const int rows, warp;
-    const char *weights = nullptr;
-    const int steps = (rows + K::tile_rows - 1) / K::tile_rows * parts;
-    int slot = 0, phase = 0; // of the step being read
-
-    INGOT_DEVICE void create() const
-    {
-        if constexpr (K::bulk) {
-            if (warp == 0 && elect()) {
-#pragma unroll
-                for (int i = 0; i < K::stages; i++)
-                    mbarrier_init(shared_address(&shared.full[i]), 1);
-                mbarrier_init_fence();
-            }
-            __syncthreads();
-        }
-    }
-
-    // The part of the weights that a step covers.
-    struct Box {
-        const char *first;
-        int rows, bytes;
-    };
-
-    INGOT_DEVICE Box box(unsigned step) const
-    {
-        constexpr bool whole_rows = K::n % K::block_rows == 0 && K::block_rows % K::tile_rows == 0;
-        constexpr bool whole_parts = G::row_bytes % K::stage_bytes == 0;
-        const int row = step / parts * K::tile_rows, byte = step % parts * K::stage_bytes;
-
-        return {weights + int64_t(row) * G::row_bytes + byte,
-                whole_rows ? K::tile_rows : min(rows - row, int(K::tile_rows)),
-                whole_parts ? K::stage_bytes : min(G::row_bytes - byte, int(K::stage_bytes))};
-    }
-
-    // Calls copy(row, address) for this warp's share of the box's rows.
-    template <class Copy>
-    INGOT_DEVICE void each_row(const Box &b, Copy copy) const
-    {
-#pragma unroll 4
-        for (int first = 0; first < K::tile_rows; first += K::warps)
-            if (first + warp < b.rows)
-                copy(first + warp, b.first + int64_t(first + warp) * G::row_bytes);
-    }
-
-    INGOT_DEVICE void request(int step, int into) const
-    {
-        auto &stage = shared.stages[into];
-        const Box b = box(step);
-
-        if constexpr (K::bulk) {
-            const uint32_t full = shared_address(&shared.full[into]);
-            if (!elect())
-                return;
-            if (warp == 0)
-                mbarrier_arrive_expect(full, b.rows * b.bytes);
-            each_row(b, [&](int row, const char *from) {
-                bulk_load(shared_address(stage[row]), from, b.bytes, full, EVICT_FIRST);
-            });
-        } else {
-            each_item<K, K::tile_rows * pieces, 4>([&](unsigned item) {
-                const int row = item / pieces, piece = item % pieces;
-                if (row < b.rows && 16 * piece < b.bytes)
-                    cp_async(shared_address(&stage[row][piece]),
-                             b.first + int64_t(row) * G::row_bytes + 16 * piece);
-            });
-        }
-    }
-
-    INGOT_DEVICE void prefetch(int step) const
-    {
-        const Box b = box(step);
-        if (elect())
-            each_row(b, [&](int, const char *from) { bulk_prefetch(from, b.bytes); });
-    }
-
-    INGOT_DEVICE void fill() const
-    {
-#pragma unroll 1
-        for (int step = 0; step < K::stages; step++) {
-            if (step < steps)
-                request(step, step);
-            if constexpr (!K::bulk)
-                cp_async_commit();
-        }
-        if constexpr (K::ahead > 0) {
-#pragma unroll 1
-            for (int step = K::stages; step < min(K::stages + K::ahead, steps); step++)
-                prefetch(step);
-        }
-    }
-
-    // Waits for the next step, and gives the shared address of its stage.
-    INGOT_DEVICE uint32_t acquire() const
-    {
-        if constexpr (K::bulk) {
-            mbarrier_wait(shared_address(&shared.full[slot]), phase);
-        } else {
-            cp_async_wait<K::stages - 1>();
-            __syncthreads();
-        }
-        return shared_address(shared.stages[slot]);
-    }
-
-    // Hands that stage to a later step. The block has met since reading it if `synchronised`.
-    INGOT_DEVICE void release(int step, bool synchronised)
-    {
-        if (most_steps > K::stages && step + K::stages < steps) {
-            if (!synchronised)
-                __syncthreads();
-            request(step + K::stages, slot);
-        }
-        if constexpr (!K::bulk)
-            cp_async_commit();
-        if (++slot == K::stages && most_steps > K::stages)
-            slot = 0, phase ^= 1;
-    }
-};
+// clang-format off
+template <bool first, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+// clang-format on
 
 template <class K>
 struct Gemv {
     using Index = typename K::Index;
     using Element = typename K::Element;
     using G = Geometry<K>;
-    static constexpr int parts = Ring<K>::parts;
-    static constexpr int row_pieces = G::row_pieces;
+    using Ring = typename Either<K::bulk, BulkRing<K>, CopyRing<K>>::Type;
+    using Floats = typename Either<is_same<Element, float>, FloatSums<K>, TensorSums<K>>::Type;
+    using Sums = typename Either<K::digits, DigitSums<K>, Floats>::Type;
     static constexpr int row_blocks = (K::n + K::block_rows - 1) / K::block_rows;
-    static constexpr int tiles = (K::block_rows + K::tile_rows - 1) / K::tile_rows;
 
     struct Shared {
-        typename Ring<K>::Shared ring;
-        Operands<K> operands;
-        float of_warps[tiles > 1 ? 2 : 1][K::warps][K::m][K::tile_rows];
+        typename Ring::Shared ring;
+        alignas(16) typename Sums::Activations x;
         alignas(16) float results[K::m][K::block_rows];
+        float of_warps[G::tiles > 1 ? 2 : 1][K::warps][K::m][K::tile_rows];
         uint64_t prologue[K::warps][2];
+        Scales<K> scales;
     };
 
     const K &k;
@@ -175,124 +44,87 @@ struct Gemv {
         Index(K::batches == 1 ? blockIdx.x : blockIdx.x % row_blocks) * K::block_rows;
     const int rows =
         K::n % K::block_rows == 0 || first + K::block_rows <= K::n ? K::block_rows : K::n - first;
-    Ring<K> ring{shared.ring, rows, warp};
+    Ring ring{shared.ring, {rows, nullptr}};
 
     INGOT_DEVICE explicit Gemv(const K &kernel) : k(kernel) {}
 
-    // The odd pitch spreads the rows over the banks.
-    INGOT_DEVICE void request_scales(float *to, const float *from) const
+    INGOT_DEVICE void find_weights()
     {
-#pragma unroll 1
-        for (unsigned i = threadIdx.x; i < unsigned(rows * K::groups); i += K::threads)
-            cp_async<4>(shared_address(to + i / K::groups * (K::groups | 1) + i % K::groups),
-                        from + i);
+        if constexpr (K::bits == 0)
+            ring.stream.weights = reinterpret_cast<const char *>(k.b_address(batch, first, 0));
+        else
+            ring.stream.weights = reinterpret_cast<const char *>(k.b_codes(batch, first));
     }
 
+    // The team's part in fetching the weights.
     INGOT_DEVICE void request_weights()
     {
-        if constexpr (K::bits == 0) {
-            ring.weights = reinterpret_cast<const char *>(k.b_address(batch, first, 0));
-        } else {
-            ring.weights = reinterpret_cast<const char *>(k.b_codes(batch, first));
-            request_scales(shared.operands.scales, k.b_scales(batch, first));
-            if constexpr (K::has_zeros)
-                request_scales(shared.operands.scales + K::block_rows * (K::groups | 1),
-                               k.b_zeros(batch, first));
-            cp_async_commit();
+        if constexpr (K::bits != 0)
+            shared.scales.request(k, batch, first, rows);
+        if constexpr (!K::bulk) {
+            find_weights();
+            ring.fill();
         }
-        ring.fill();
     }
 
-    // Weights are read two pieces at a time, which may be past the activations' end.
-    INGOT_DEVICE void pad_activations() const
+    // Every load of a turn is on its way before the first is converted.
+    INGOT_DEVICE void convert_activations() const
     {
-        constexpr int padding = G::padded_depth - K::depth;
-        if constexpr (padding > 0)
-            each_item<K, K::m * padding, 1>([&](unsigned item) {
-                shared.operands.x[item / padding][K::depth + item % padding] = Element{};
-            });
-    }
-
-    INGOT_DEVICE void load_activations() const
-    {
-        each_item<K, K::m * K::a_chunks>([&](unsigned item) {
-            const int token = item / K::a_chunks, chunk = item % K::a_chunks;
-            Element *to = &shared.operands.x[token][chunk * K::a_lanes];
-            if constexpr (sizeof(Element) == 2) {
-                const Element *from = k.a_address(batch, token, chunk);
-                cp_async(shared_address(to), from, from);
-            } else {
-                float values[K::a_lanes];
-                k.a_values(batch, token, chunk, values);
-                store_chunk(to, values);
+        constexpr int chunks = K::m * K::a_chunks, loads = 4, threads = Team<K>::threads;
+#pragma unroll 1
+        for (int base = 0; base < chunks; base += loads * threads) {
+            float values[loads][K::a_lanes];
+#pragma unroll
+            for (int i = 0; i < 2 * loads; i++) {
+                const unsigned item = base + i % loads * threads + thread_index<Team<K>>();
+                if (chunks % (loads * threads) != 0 && item >= chunks)
+                    continue;
+                if (i < loads)
+                    k.a_values(batch, item / K::a_chunks, item % K::a_chunks, values[i]);
+                else
+                    shared.x.store(item / K::a_chunks, item % K::a_chunks, values[i - loads]);
             }
+        }
+    }
+
+    INGOT_DEVICE void copy_activations() const
+    {
+        each_item<Team<K>, K::m * K::a_chunks>([&](unsigned item) {
+            const int token = item / K::a_chunks, chunk = item % K::a_chunks;
+            const Element *from = k.a_address(batch, token, chunk);
+            cp_async(shared_address(&shared.x.at[token][8 * chunk]), from, from);
         });
         cp_async_commit();
     }
 
-    template <class Sums>
-    INGOT_DEVICE void add_stage(Sums &sums, uint32_t stage, int first_row, int part) const
+    // Waits for earlier kernels and puts the activations in place. `meanwhile` requests what else
+    // the block needs from memory, without delaying them.
+    template <class Meanwhile>
+    INGOT_DEVICE void take_activations(Meanwhile meanwhile) const
     {
-        constexpr bool ragged = G::row_bytes % K::stage_bytes != 0;
-#pragma unroll
-        for (int own = 0; own < G::warp_pieces; own += 2) {
-            const int in_stage = warp * G::warp_pieces + own;
-            const int piece = part * (K::stage_bytes / 16) + in_stage;
-            uint32_t words[G::row_tiles][4];
-
-            if (ragged && piece >= row_pieces)
-                break;
-#pragma unroll
-            for (int r = 0; r < G::row_tiles; r++) {
-                const int row = min(16 * r + lane % 16, int(K::tile_rows) - 1);
-                ldmatrix(words[r], stage + row * Ring<K>::pitch + (in_stage + lane / 16) * 16);
-                if (row_pieces % 2 && piece + 1 == row_pieces)
-                    words[r][2] = words[r][3] = 0;
-            }
-            sums.add(shared.operands, words, first_row, piece, own,
-                     ragged && piece + 2 >= row_pieces);
+        if constexpr (K::has_prologue) {
+            run_prologue(meanwhile);
+        } else if constexpr (is_same<Sums, TensorSums<K>>) {
+            grid_wait();
+            copy_activations();
+            meanwhile();
+        } else {
+            grid_wait();
+            meanwhile();
+            convert_activations();
         }
+        if constexpr (K::bulk || !K::has_prologue)
+            cp_async_wait<0>();
+        Team<K>::meet();
     }
 
-    // Tiles alternate between two sets of warps' sums, so one barrier a tile is enough.
-    template <class Sums>
-    INGOT_DEVICE void multiply()
-    {
-#pragma unroll 1
-        for (int tile = 0; tile * K::tile_rows < rows; tile++) {
-            auto &of_warps = shared.of_warps[tile % 2];
-            Sums sums;
-
-#pragma unroll 1
-            for (int part = 0; part < parts; part++) {
-                add_stage(sums, ring.acquire(), tile * K::tile_rows, part);
-                if (part < parts - 1)
-                    ring.release(tile * parts + part, false);
-            }
-            sums.publish(of_warps[warp]);
-            __syncthreads();
-            ring.release(tile * parts + parts - 1, true);
-
-            each_item<K, K::m * K::tile_rows>([&](unsigned item) {
-                const int token = item / K::tile_rows, row = item % K::tile_rows;
-                float sum = 0;
-#pragma unroll
-                for (int w = 0; w < K::warps; w++)
-                    sum += of_warps[w][token][row];
-                if (K::block_rows % K::tile_rows == 0 || tile * K::tile_rows + row < K::block_rows)
-                    shared.results[token][tile * K::tile_rows + row] = sum;
-            });
-        }
-    }
-
-    // Each token has an equal share of the warps. What else the block needs from memory is
-    // requested by `meanwhile`, when the first activations are on their way.
+    // Each token has an equal share of the warps.
     template <class Meanwhile>
     INGOT_DEVICE void run_prologue(Meanwhile meanwhile) const
     {
         constexpr int shares = K::m > 4 ? 8 : K::m > 2 ? 4 : K::m;
         constexpr int share = K::m > 8 || shares > K::warps ? 1 : K::warps / shares;
-        const int first_token = warp / share;
+        const int first_token = K::m == 1 ? 0 : warp / share;
         const Index first_row = batch * K::m;
         RowGroup<K, 32 * share> group(k, threadIdx.x % (32 * share),
                                       shared.prologue[first_token * share], 1 + first_token);
@@ -308,9 +140,60 @@ struct Gemv {
                 group.load_inputs(first_row + token);
             }
             group.run(first_row + token, [&](Index chunk, const float(&values)[K::row_lanes]) {
-                store_chunk(&shared.operands.x[token][chunk * K::row_lanes], values);
+                shared.x.store(token, chunk, values);
             });
         }
+    }
+
+    INGOT_DEVICE void add_stage(Sums &sums, uint32_t stage, int first_row, int part) const
+    {
+        constexpr bool ragged = G::row_bytes % K::stage_bytes != 0;
+#pragma unroll
+        for (int own = 0; own < G::warp_pieces; own += 2) {
+            const int in_stage = warp * G::warp_pieces + own;
+            const int piece = part * (K::stage_bytes / 16) + in_stage;
+            uint32_t words[G::row_tiles][4];
+
+            if (ragged && piece >= G::row_pieces)
+                break;
+#pragma unroll
+            for (int r = 0; r < G::row_tiles; r++) {
+                const int row = min(16 * r + lane % 16, int(K::tile_rows) - 1);
+                ldmatrix(words[r], stage + 16 * (row * (G::pieces + 1) + in_stage + lane / 16));
+                if (G::row_pieces % 2 && piece + 1 == G::row_pieces)
+                    words[r][2] = words[r][3] = 0;
+            }
+            sums.add(shared.x, shared.scales, words, first_row, piece, own,
+                     ragged && piece + 2 >= G::row_pieces);
+        }
+    }
+
+    // Tiles alternate between two sets of warps' sums, so one barrier a tile is enough.
+    INGOT_DEVICE void multiply()
+    {
+#pragma unroll 1
+        for (int tile = 0; tile * K::tile_rows < rows; tile++) {
+            auto &of_warps = shared.of_warps[tile % 2];
+            Sums sums;
+
+#pragma unroll 1
+            for (int part = 0; part < G::parts; part++) {
+                add_stage(sums, ring.acquire(tile * G::parts + part), tile * K::tile_rows, part);
+                ring.release(tile * G::parts + part);
+            }
+            sums.publish(of_warps[warp]);
+            Team<K>::meet();
+            each_item<Team<K>, K::m * K::tile_rows>([&](unsigned item) {
+                const int token = item / K::tile_rows, row = item % K::tile_rows;
+                float sum = 0;
+#pragma unroll
+                for (int w = 0; w < K::warps; w++)
+                    sum += of_warps[w][token][row];
+                if (K::block_rows % K::tile_rows == 0 || tile * K::tile_rows + row < K::block_rows)
+                    shared.results[token][tile * K::tile_rows + row] = sum;
+            });
+        }
+        Team<K>::meet();
     }
 
     // The epilogue's items are eight columns of one token.
@@ -327,11 +210,11 @@ struct Gemv {
 
     INGOT_DEVICE void finish(Epilogue<K> &epilogue) const
     {
-        each_item<K, items, 1>([&](unsigned item) {
+        each_item<Team<K>, items, 1>([&](unsigned item) {
             const auto chunk = load_chunk<8>(&shared.results[0][0] + 8 * item);
             float sums[8];
 
-            if (items > K::threads && item >= K::threads) {
+            if (items > Team<K>::threads && item >= Team<K>::threads) {
                 epilogue.load_weights(k, batch, token_of(item), column_of(item));
                 epilogue.load_inputs(k, batch, token_of(item), column_of(item));
             }
@@ -340,38 +223,43 @@ struct Gemv {
         });
     }
 
-    INGOT_DEVICE void run()
+    INGOT_DEVICE void compute()
     {
         Epilogue<K> epilogue;
-        const auto meanwhile = [&] {
-            if constexpr (!K::early)
-                request_weights();
-            epilogue.load_inputs(k, batch, token_of(threadIdx.x), column_of(threadIdx.x));
-        };
 
-        grid_trigger();
-        ring.create();
         if constexpr (K::early)
             request_weights();
         epilogue.load_weights(k, batch, token_of(threadIdx.x), column_of(threadIdx.x));
-        pad_activations();
-        if constexpr (K::has_prologue) {
-            run_prologue(meanwhile);
-        } else {
-            grid_wait();
-            load_activations();
-            meanwhile();
-        }
-        if constexpr (K::bulk || !K::has_prologue)
-            cp_async_wait<0>();
-        __syncthreads();
-
-        if constexpr (is_same<Element, float>)
-            multiply<FloatSums<K>>();
-        else
-            multiply<TensorSums<K>>();
-        __syncthreads();
+        if constexpr (!K::digits)
+            shared.x.pad();
+        take_activations([&] {
+            if constexpr (!K::early)
+                request_weights();
+            epilogue.load_inputs(k, batch, token_of(threadIdx.x), column_of(threadIdx.x));
+        });
+        multiply();
         finish(epilogue);
+    }
+
+    INGOT_DEVICE void run()
+    {
+        grid_trigger();
+        if (blockIdx.x >= K::batches * row_blocks) {
+            grid_wait();
+            return;
+        }
+        if constexpr (K::bulk) {
+            ring.create();
+            if (warp == K::warps) {
+                if constexpr (!K::early)
+                    grid_wait();
+                find_weights();
+                if (elect())
+                    ring.produce();
+                return;
+            }
+        }
+        compute();
     }
 };
 

@@ -1,53 +1,94 @@
 // The arithmetic of the gemv family: one warp's sums for a tile of weight rows.
 //
-// Weights reach a warp through ldmatrix in *pieces* of 16 bytes a row, two pieces at a time. Lane l
+// Weights reach a warp through ldmatrix, two pieces at a time. Lane l
 // gets word l % 4 of each piece of rows l / 4 and l / 4 + 8, whatever the word holds. A sum may run
 // in any order, so the lane simply pairs that word with the same columns of the activations.
 #pragma once
 
+#include "gemv_ring.cuh"
 #include "quantized.cuh"
+#include "scalar.h"
 
 namespace gemv_detail
 {
 
+// The activations in shared memory, as elements.
 template <class K>
-struct Geometry {
-    using Element = typename K::Element;
-    static constexpr int word_columns = 32 / (K::bits ? K::bits : 8 * sizeof(Element));
-    static constexpr int piece_columns = 4 * word_columns;
-    static constexpr int row_pieces = K::depth / piece_columns, row_bytes = 16 * row_pieces;
-    static constexpr int padded_depth = (row_pieces + 1) / 2 * 2 * piece_columns;
-    static constexpr int row_tiles = (K::tile_rows + 15) / 16;
-    static constexpr int warp_pieces = K::stage_bytes / K::warps / 16;
-};
-
-// The activations, and the block's scales and zero points, in shared memory.
-template <class K>
-struct Operands {
+struct Elements {
+    using G = Geometry<K>;
     using Element = typename K::Element;
 
     // Neighbouring rows are staggered by what four lanes read, so that they share no bank.
-    static constexpr int line = 128 / sizeof(Element), piece = Geometry<K>::piece_columns;
-    static constexpr int pitch =
-        (Geometry<K>::padded_depth + line - 1) / line * line + (piece < line ? piece : line / 8);
+    static constexpr int line = 128 / sizeof(Element);
+    static constexpr int pitch = (G::padded_depth + line - 1) / line * line +
+                                 (G::piece_columns < line ? G::piece_columns : line / 8);
 
-    INGOT_DEVICE static constexpr int scale_count()
+    Element at[K::m][pitch];
+
+    template <int lanes>
+    INGOT_DEVICE void store(int token, int chunk, const float (&values)[lanes])
     {
-        if constexpr (K::bits != 0)
-            return (K::has_zeros ? 2 : 1) * K::block_rows * (K::groups | 1);
-        return 4;
+        store_chunk(&at[token][chunk * lanes], values);
     }
 
-    alignas(16) Element x[K::m][pitch];
-    float scales[scale_count()];
-
-    // Zero points follow the scales. Rows past the block's last repeat it.
-    INGOT_DEVICE RowScales<K> row_scales(int row) const
+    // The second of two pieces may be past the end.
+    INGOT_DEVICE void pad()
     {
-        const float *first = scales + min(row, int(K::block_rows) - 1) * (K::groups | 1);
-        return {first, first + K::block_rows * (K::groups | 1)};
+        constexpr int padding = G::padded_depth - K::depth;
+        if constexpr (padding > 0)
+            each_item<Team<K>, K::m * padding, 1>(
+                [&](unsigned item) { at[item / padding][K::depth + item % padding] = Element{}; });
     }
 };
+
+// The scales and zero points of a block's rows, in shared memory.
+template <class K, bool quantized = K::bits != 0>
+struct Scales {
+};
+
+template <class K>
+struct Scales<K, true> {
+    float at[K::has_zeros ? 2 : 1][K::block_rows][K::groups | 1]; // an odd pitch, for the banks
+
+    template <class Index>
+    INGOT_DEVICE void request(const K &k, Index batch, Index first, int rows)
+    {
+        const float *from[2] = {k.b_scales(batch, first)};
+
+        if constexpr (K::has_zeros)
+            from[1] = k.b_zeros(batch, first);
+#pragma unroll 1
+        for (unsigned i = threadIdx.x; i < unsigned(rows * K::groups); i += Team<K>::threads) {
+#pragma unroll
+            for (int array = 0; array <= K::has_zeros; array++)
+                cp_async<4>(shared_address(&at[array][i / K::groups][i % K::groups]),
+                            from[array] + i);
+        }
+        cp_async_commit();
+    }
+
+    // Rows past the block's last repeat it.
+    INGOT_DEVICE RowScales<K> of_row(int row) const
+    {
+        if constexpr (K::block_rows % K::tile_rows != 0)
+            row = min(row, int(K::block_rows) - 1);
+        return {at[0][row], at[K::has_zeros][row]};
+    }
+};
+
+// The pieces in a *run*, which shares a scale that is applied once, to the run's sums of exact
+// codes. It divides `limit`. It is 0 when a group can end inside a piece.
+template <class K>
+INGOT_DEVICE constexpr int run_pieces(int limit = Geometry<K>::warp_pieces)
+{
+    using G = Geometry<K>;
+    const int64_t columns = K::groups > 1 ? K::group : limit * G::piece_columns;
+    int run = columns % G::piece_columns ? 0 : limit;
+
+    while (run && (columns / G::piece_columns % run || G::warp_pieces % run || limit % run))
+        run--;
+    return run;
+}
 
 template <int count>
 struct alignas(count >= 4 ? 16 : 4 * count) Words {
@@ -55,9 +96,11 @@ struct alignas(count >= 4 ? 16 : 4 * count) Words {
 };
 
 // With tensor cores. The weights are the instruction's 16 rows and the activations its 8 columns.
+// Codes that cannot be summed in runs are scaled one by one.
 template <class K>
 struct TensorSums {
     using G = Geometry<K>;
+    using Activations = Elements<K>;
     using Element = typename K::Element;
     using Pairs = Words<G::word_columns / 2>;
     static constexpr int token_tiles = (K::m + 7) / 8;
@@ -67,28 +110,16 @@ struct TensorSums {
     float unscaled[G::row_tiles][token_tiles][4] = {}; // of the current run
     float x_totals[token_tiles][4] = {};               // likewise
 
-    // The pieces in a run that shares a scale, which is then applied once, to the run's sums of
-    // exact codes. It is 0 when a group can end inside a piece, and each weight must be scaled.
-    INGOT_DEVICE static constexpr int run_pieces()
-    {
-        if (K::groups > 1 && K::group % G::piece_columns)
-            return 0;
-
-        int run = G::warp_pieces;
-        while (K::groups > 1 && (K::group / G::piece_columns % run || G::warp_pieces % run))
-            run--;
-        return run;
-    }
-
-    INGOT_DEVICE Pairs activations(const Operands<K> &in, int tile, int piece) const
+    INGOT_DEVICE Pairs activations(const Activations &in, int tile, int piece) const
     {
         const int token = min(8 * tile + lane / 4, int(K::m) - 1);
         return *reinterpret_cast<const Pairs *>(
-            &in.x[token][piece * G::piece_columns + lane % 4 * G::word_columns]);
+            &in.at[token][piece * G::piece_columns + lane % 4 * G::word_columns]);
     }
 
-    INGOT_DEVICE void add_codes(const Operands<K> &in, const uint32_t (&words)[G::row_tiles][4],
-                                int first_row, int piece, int side)
+    INGOT_DEVICE void add_codes(const Activations &in, const Scales<K> &scales,
+                                const uint32_t (&words)[G::row_tiles][4], int first_row, int piece,
+                                int side)
     {
         constexpr uint32_t ones = is_same<Element, f16> ? 0x3c003c00u : 0x3f803f80u;
         const int column = piece * G::piece_columns + lane % 4 * G::word_columns;
@@ -108,17 +139,17 @@ struct TensorSums {
                     const int row = first_row + 16 * r + i % 2 * 8 + lane / 4;
                     if (16 * r + i % 2 * 8 >= K::tile_rows)
                         a[i] = 0;
-                    else if constexpr (run_pieces() > 0)
+                    else if constexpr (run_pieces<K>() > 0)
                         a[i] = centered_pair<Element, K::bits>(word, pair + i / 2);
                     else
-                        a[i] = in.row_scales(row).pair(word, column, pair + i / 2);
+                        a[i] = scales.of_row(row).pair(word, column, pair + i / 2);
                 }
 #pragma unroll
                 for (int t = 0; t < token_tiles; t++)
-                    mma<Element>(run_pieces() ? unscaled[r][t] : sums[r][t], a, x[t].at[pair],
+                    mma<Element>(run_pieces<K>() ? unscaled[r][t] : sums[r][t], a, x[t].at[pair],
                                  x[t].at[pair + 1]);
             }
-            if constexpr (K::has_zeros && run_pieces() > 0) {
+            if constexpr (K::has_zeros && run_pieces<K>() > 0) {
 #pragma unroll
                 for (int t = 0; t < token_tiles; t++)
                     mma<Element>(x_totals[t], {ones, ones, ones, ones}, x[t].at[pair],
@@ -129,12 +160,12 @@ struct TensorSums {
 
     // The codes were taken less the middle one, so another zero point leaves a multiple of the sum
     // of the activations to take away.
-    INGOT_DEVICE void end_run(const Operands<K> &in, int first_row, int piece)
+    INGOT_DEVICE void end_run(const Scales<K> &scales, int first_row, int piece)
     {
         const int group = RowScales<K>::group_of(piece * G::piece_columns);
 #pragma unroll
         for (int i = 0; i < K::tile_rows / 8; i++) {
-            const RowScales<K> row = in.row_scales(first_row + 8 * i + lane / 4);
+            const RowScales<K> row = scales.of_row(first_row + 8 * i + lane / 4);
             const float scale = row.scales[group], shift = row.zero(group) - middle_code<K::bits>;
 #pragma unroll
             for (int j = 0; j < 2 * token_tiles; j++) {
@@ -155,8 +186,9 @@ struct TensorSums {
 
     // Adds the row's pieces `piece` and `piece + 1`, the first of which is this warp's `own`th in
     // the stage. They are the `last` that the row has.
-    INGOT_DEVICE void add(const Operands<K> &in, const uint32_t (&words)[G::row_tiles][4],
-                          int first_row, int piece, int own, bool last)
+    INGOT_DEVICE void add(const Activations &in, const Scales<K> &scales,
+                          const uint32_t (&words)[G::row_tiles][4], int first_row, int piece,
+                          int own, bool last)
     {
         if constexpr (K::bits == 0) {
 #pragma unroll
@@ -169,10 +201,10 @@ struct TensorSums {
         } else {
 #pragma unroll
             for (int side = 0; side < 2; side++) {
-                add_codes(in, words, first_row, piece + side, side);
-                if constexpr (run_pieces() > 0)
-                    if ((own + side + 1) % run_pieces() == 0 || (last && side == 1))
-                        end_run(in, first_row, piece + side);
+                add_codes(in, scales, words, first_row, piece + side, side);
+                if constexpr (run_pieces<K>() > 0)
+                    if ((own + side + 1) % run_pieces<K>() == 0 || (last && side == 1))
+                        end_run(scales, first_row, piece + side);
             }
         }
     }
@@ -195,12 +227,14 @@ struct TensorSums {
 template <class K>
 struct FloatSums {
     using G = Geometry<K>;
+    using Activations = Elements<K>;
 
     const int lane = threadIdx.x % 32;
     float sums[K::tile_rows / 8][K::m] = {};
 
-    INGOT_DEVICE void add(const Operands<K> &in, const uint32_t (&words)[G::row_tiles][4],
-                          int first_row, int piece, int, bool)
+    INGOT_DEVICE void add(const Activations &in, const Scales<K> &scales,
+                          const uint32_t (&words)[G::row_tiles][4], int first_row, int piece, int,
+                          bool)
     {
 #pragma unroll
         for (int j = 0; j < 2 * G::word_columns; j++) {
@@ -211,10 +245,10 @@ struct FloatSums {
                 const uint32_t word = words[i / 2][2 * side + i % 2];
                 float weight = __uint_as_float(word);
                 if constexpr (K::bits != 0)
-                    weight = in.row_scales(first_row + 8 * i + lane / 4).weight(word, column, code);
+                    weight = scales.of_row(first_row + 8 * i + lane / 4).weight(word, column, code);
 #pragma unroll
                 for (int token = 0; token < K::m; token++)
-                    sums[i][token] = fmaf(weight, in.x[token][column + code], sums[i][token]);
+                    sums[i][token] = fmaf(weight, in.at[token][column + code], sums[i][token]);
             }
         }
     }

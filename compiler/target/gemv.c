@@ -9,14 +9,18 @@ enum {
     MAX_TOKENS = 16,
     MAX_STAGES = 16,
     PIECE_BYTES = 16,
-    RESERVED_BYTES = 1024, /* of shared memory, by the system for each block */
-    RESULT_BYTES = 16384,  /* the most that a block keeps for its rows besides the ring */
+    BAND_ROWS = 8,
+    DIGIT_SPAN = 256,
+    RESERVED_BYTES = 1024,   /* of shared memory, by the system for each block */
+    NEIGHBOUR_BYTES = 14336, /* left for a small kernel, such as attention, between two products */
+    RESULT_BYTES = 16384,    /* the most that a block keeps for its rows besides the ring */
+    WINDOW_BYTES = 32768,    /* in flight on each processor: about enough to keep memory busy */
 };
 
 typedef struct {
-    int warps, tile_rows, stages, ahead;
+    int warps, tile_rows, stages;
     int64_t block_rows, stage_bytes;
-    bool bulk;
+    bool bulk, digits;
 } Choice;
 
 static int weight_bits(const Product *p)
@@ -37,14 +41,29 @@ static bool runs(const Product *p)
            p->batch * ceil_div(p->n, 8) <= INT32_MAX;
 }
 
-/* The sizes of gemv.cuh's arrays. Pitches are chosen so that neighbouring rows share no bank. */
+/* See gemv_digits.cuh. */
+static bool has_digits(const Product *p)
+{
+    return p->layout.bits == 4 && dtype_is_half(p->dtype) && p->m <= 2 && p->k % DIGIT_SPAN == 0 &&
+           (p->layout.groups == 1 || p->layout.group % (2 * PIECE_BYTES) == 0);
+}
 
-static int64_t x_pitch(const Product *p)
+/* Whether the weights' address is known before earlier kernels finish. A routed expert's is not. */
+static bool is_early(const Product *p)
+{
+    return !p->b_matrix->loads;
+}
+
+/* The sizes of the template's arrays. */
+
+static int64_t activation_bytes(const Product *p, Choice c)
 {
     const int64_t piece = PIECE_BYTES * 8 / weight_bits(p) * dtype_bytes(p->dtype);
     const int64_t bytes = round_up(row_bytes(p) / PIECE_BYTES, 2) * piece;
 
-    return (round_up(bytes, 128) + (piece < 128 ? piece : 16)) / dtype_bytes(p->dtype);
+    if (c.digits)
+        return round_up(p->m * (3 * (p->k + 32) + p->k / DIGIT_SPAN * 4), 16);
+    return p->m * (round_up(bytes, 128) + (piece < 128 ? piece : 16));
 }
 
 static int64_t stage_pitch(const Product *p, Choice c)
@@ -52,21 +71,21 @@ static int64_t stage_pitch(const Product *p, Choice c)
     return min64(c.stage_bytes, round_up(row_bytes(p), 2 * PIECE_BYTES)) + PIECE_BYTES;
 }
 
-static int64_t scale_floats(const Product *p, Choice c)
+/* A row's results, scales and zero points. */
+static int64_t row_floats(const Product *p)
 {
     const int arrays = !p->layout.bits ? 0 : p->layout.zeros == NO_ARG ? 1 : 2;
 
-    return arrays * c.block_rows * (p->layout.groups | 1);
+    return p->m + arrays * (p->layout.groups | 1);
 }
 
 static int64_t shared_bytes(const Product *p, Choice c)
 {
-    const int64_t ring = c.stages * (c.tile_rows * stage_pitch(p, c)) + 8 * round_up(c.stages, 2);
-    const int64_t of_warps = (c.block_rows > c.tile_rows ? 2 : 1) * c.warps * c.tile_rows;
-    const int64_t floats =
-        max64(scale_floats(p, c), 4) + p->m * (of_warps + c.block_rows) + 4 * c.warps;
+    const int64_t stage = c.tile_rows * stage_pitch(p, c) + 8 * (c.tile_rows / BAND_ROWS + 1);
+    const int64_t of_warps = (c.block_rows > c.tile_rows ? 2 : 1) * c.warps * c.tile_rows * p->m;
 
-    return ring + p->m * x_pitch(p) * dtype_bytes(p->dtype) + 4 * floats;
+    return round_up(c.stages * stage, 16) + activation_bytes(p, c) +
+           4 * (c.block_rows * row_floats(p) + of_warps) + 16 * (c.warps + 1);
 }
 
 static int64_t block_count(const Product *p, Choice c)
@@ -79,16 +98,19 @@ static int64_t block_steps(const Product *p, Choice c)
     return ceil_div(c.block_rows, c.tile_rows) * ceil_div(row_bytes(p), c.stage_bytes);
 }
 
-/* The most that leaves room for a block of the next kernel. */
-static int64_t half_of_shared(const Machine *m)
+/* A block that starts early goes wherever there is room, so several may crowd onto one processor
+ * while others idle. To prevent that, every product that nearly fills the machine has exactly one
+ * block for each processor, and takes the same *slot* of shared memory, of which two fit. Each
+ * block then takes over from one of the product before last. */
+static int64_t slot_bytes(const Machine *m)
 {
-    return (m->shared_bytes - RESERVED_BYTES) / 2;
+    return (m->shared_bytes - NEIGHBOUR_BYTES) / 2 / RESERVED_BYTES * RESERVED_BYTES -
+           RESERVED_BYTES;
 }
 
-/* Whether the weights' address is known before earlier kernels finish. A routed expert's is not. */
-static bool is_early(const Product *p)
+static bool takes_slot(const Machine *m, const Product *p, Choice c)
 {
-    return !p->b_matrix->loads;
+    return c.bulk && 2 * block_count(p, c) > m->processors && shared_bytes(p, c) <= slot_bytes(m);
 }
 
 static double cost_us(const Machine *m, const Product *p, Choice c)
@@ -97,21 +119,26 @@ static double cost_us(const Machine *m, const Product *p, Choice c)
     const double steps = (double)block_steps(p, c);
     const double bytes = (double)c.block_rows * (double)row_bytes(p);
     const double ring = bytes * fmin(1, c.stages / steps);
-    const bool overlaps = m->capability >= 90 && shared_bytes(p, c) <= half_of_shared(m);
+    const bool overlaps = c.bulk && is_early(p) && shared_bytes(p, c) <= slot_bytes(m);
     /* A block draws about one ring a microsecond, and a processor no more than 60 kB. */
     const double stream = fmax(blocks * bytes / m->bytes_per_us, load * bytes / fmin(ring, 60e3));
-    const double early = overlaps && is_early(p) ? fmin(ring / bytes / load * stream, 2.5) : 0;
+    const double early = overlaps ? ring / bytes / load * stream : 0;
     const double weights = (double)(ceil_div(c.block_rows, c.tile_rows) * c.tile_rows * p->k);
-    const double per_weight = p->dtype == DT_F32 ? 2e-5 * (double)(p->m + 1) : 1e-5;
+    const double per_weight = p->dtype == DT_F32            ? 2e-5 * (double)(p->m + 1)
+                              : p->layout.bits && !c.digits ? 1.6e-5
+                                                            : 6e-6;
     const double arithmetic = load * (weights * per_weight + steps * 0.08);
     const double activations = load * (double)(p->m * p->k) * 2 / 60e3;
 
     return 1.0 + 0.3 * load + activations + fmax(stream - early, arithmetic) + 0.2 * arithmetic +
-           (m->capability >= 90 && !c.bulk ? 0.2 : 0) + (c.warps == 8 ? 0 : 0.05) + 0.01 * c.ahead;
+           (c.warps == 8 ? 0 : 0.05);
 }
 
 static void add(Arena *a, const Machine *m, const Product *p, Choice c, SolutionList *list)
 {
+    const int bands = c.stages * c.tile_rows / BAND_ROWS;
+    const int64_t window = max64(WINDOW_BYTES / BAND_ROWS / min64(c.stage_bytes, row_bytes(p)), 2);
+    const bool slot = takes_slot(m, p, c);
     Solution *s = solution_add(a, list, &gemv_family);
 
     solution_set(a, s, "warps", c.warps);
@@ -119,13 +146,16 @@ static void add(Arena *a, const Machine *m, const Product *p, Choice c, Solution
     solution_set(a, s, "tile_rows", c.tile_rows);
     solution_set(a, s, "stage_bytes", c.stage_bytes);
     solution_set(a, s, "stages", c.stages);
-    solution_set(a, s, "ahead", c.ahead);
+    solution_set(a, s, "digits", c.digits);
     solution_set(a, s, "bulk", c.bulk);
     solution_set(a, s, "early", is_early(p));
-    s->grid[0] = block_count(p, c);
-    s->threads = 32 * c.warps;
-    s->blocks_per_processor = 2;
-    s->shared_bytes = (int)shared_bytes(p, c);
+    solution_set(a, s, "window", is_early(p) ? min64(window, bands) : bands);
+    solution_set(a, s, "flow", bands);
+    solution_set(a, s, "ahead", 0);
+    s->grid[0] = max64(block_count(p, c), slot ? m->processors : 1);
+    s->threads = 32 * (c.warps + c.bulk);
+    s->blocks_per_processor = c.warps <= 8 && p->m <= 2 ? 3 : 2;
+    s->shared_bytes = (int)(slot ? slot_bytes(m) : shared_bytes(p, c));
     s->cost_us = cost_us(m, p, c);
 }
 
@@ -167,29 +197,6 @@ bool cuda_takes_prologue(const Machine *m, const Product *p)
            least_choice(m, p).stages > 0;
 }
 
-static void propose_rings(Arena *a, const Machine *m, const Product *p, Choice c,
-                          SolutionList *list)
-{
-    const int roomy = stages_within(p, c, half_of_shared(m));
-    const int small = stages_within(p, c, half_of_shared(m) * 2 / 3 - RESERVED_BYTES);
-
-    c.stages = roomy ? roomy : stages_within(p, c, m->shared_bytes);
-    if (!c.stages)
-        return;
-    add(a, m, p, c, list);
-    if (!c.bulk)
-        return;
-
-    Choice other = c;
-    if ((other.ahead = (int)min64(block_steps(p, c) - c.stages, c.stages)) && is_early(p))
-        add(a, m, p, other, list);
-    other = c;
-    if ((other.stages = small) && small < c.stages)
-        add(a, m, p, other, list);
-    c.bulk = false;
-    add(a, m, p, c, list);
-}
-
 static void propose_tiles(Arena *a, const Machine *m, const Product *p, Choice c,
                           SolutionList *list)
 {
@@ -201,8 +208,10 @@ static void propose_tiles(Arena *a, const Machine *m, const Product *p, Choice c
             break;
         for (int bytes = 16384; bytes <= 32768; bytes *= 2) {
             c.stage_bytes = stage_bytes_near(p, c, bytes);
-            if (c.stage_bytes != previous && c.stage_bytes >= min64(row_bytes(p), 512))
-                propose_rings(a, m, p, c, list);
+            if (!(c.stages = stages_within(p, c, slot_bytes(m))))
+                c.stages = stages_within(p, c, m->shared_bytes);
+            if (c.stages && c.stage_bytes != previous && c.stage_bytes >= min64(row_bytes(p), 512))
+                add(a, m, p, c, list);
             previous = c.stage_bytes;
         }
     }
@@ -223,15 +232,19 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
 
     Choice c = least_choice(m, p);
-    const int64_t most_rows = 8 * max64(RESULT_BYTES / 4 / (scale_floats(p, c) + 8 * p->m), 1);
+    const int64_t most_rows = BAND_ROWS * max64(RESULT_BYTES / 4 / BAND_ROWS / row_floats(p), 1);
     const int64_t load = ceil_div(rows_for(m, p, 1), most_rows);
     const int64_t rows[] = {min64(rows_for(m, p, load), most_rows),
                             min64(rows_for(m, p, 2 * load), most_rows)};
 
     for (int i = 0; i < (rows[1] < rows[0] ? 2 : 1); i++) {
         c.block_rows = rows[i];
-        for (c.warps = 4; c.warps <= (p->layout.bits ? 16 : 8); c.warps *= 2)
-            propose_tiles(a, m, p, c, list);
+        for (c.warps = 4; c.warps <= (p->layout.bits ? 16 : 8); c.warps *= 2) {
+            for (int digits = 0; digits <= has_digits(p); digits++) {
+                c.digits = digits;
+                propose_tiles(a, m, p, c, list);
+            }
+        }
     }
     if (list->count == before)
         add(a, m, p, least_choice(m, p), list);
