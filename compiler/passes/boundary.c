@@ -8,11 +8,12 @@
 #include <string.h>
 
 enum {
-    CHEAP_CHAIN = 4,      /* operations that several kernels may each repeat */
-    TINY_COUNT = 64,      /* elements */
-    SMALL_COUNT = 4096,   /* below this, a kernel's launch costs more than repeating a map */
-    SHORT_FOLD = 8,       /* a thread reduces so many by itself */
-    MAX_EXPRESSION = 256, /* nodes under one owner */
+    CHEAP_CHAIN = 4,    /* operations that several kernels may each repeat */
+    TINY_COUNT = 64,    /* elements */
+    SMALL_COUNT = 4096, /* below this, a kernel's launch costs more than repeating a map */
+    SHORT_FOLD = 8,     /* a thread reduces so many by itself */
+    MAX_ROUTES = 8,     /* different indices at which an owner computes one node */
+    MAX_SIBLINGS = 32,
 };
 
 /* How a node's owners use it. */
@@ -21,9 +22,39 @@ typedef struct {
     bool shared;        /* it has more than one */
     bool scattered;     /* its elements are not met in order, one for each element or row */
     double evaluations; /* of its elements, by one owner */
-    int size;           /* of an owner: the nodes in its expression */
     int chain;          /* the cheap operations that end in it */
+
+    /* A hash of the views between it and its owner, for each way there. One more than MAX_ROUTES
+     * means more. Stencils and butterflies multiply them at every step. */
+    uint32_t routes[MAX_ROUTES + 1];
+    int route_count;
 } Use;
+
+static void add_route(Use *use, uint32_t route)
+{
+    int i = 0;
+
+    while (i < use->route_count && use->routes[i] != route)
+        i++;
+    if (i == use->route_count && i <= MAX_ROUTES)
+        use->routes[use->route_count++] = route;
+}
+
+static void pass_routes(const Fusion *f, const Node *n, int operand, const Use *use, Use *to)
+{
+    const bool same_index = n->op == OP_MAP || n->op == OP_RESHAPE || ops[n->op].is_root;
+    const uint32_t step = (uint32_t)n->id * MAX_ROUTES + (uint32_t)operand;
+
+    /* What is shared is stored, or ends a short chain. A stage runs over the owner's elements. */
+    if (to->shared || value_of(f, n)->stage) {
+        if (to->shared)
+            to->route_count = 0;
+        add_route(to, 0);
+        return;
+    }
+    for (int i = 0; i < use->route_count; i++)
+        add_route(to, same_index ? use->routes[i] : (use->routes[i] + step) * 0x9e3779b1U);
+}
 
 static bool is_cheap_step(const Node *n)
 {
@@ -95,22 +126,24 @@ static bool claim_stage(Fusion *f, const Node *n, const Use *use)
     const int64_t count = shape_count(domain_of(use->owner));
     const bool fits = count == rows * width || (count == rows && width > SHORT_FOLD);
 
-    if (width < 2 || (owner->width ? owner->rows != rows || owner->width != width : !fits))
+    if (width < 2 || owner->stages == MAX_STAGES ||
+        (owner->width ? owner->rows != rows || owner->width != width : !fits))
         return false;
+    owner->stages++;
     owner->rows = rows;
     owner->width = width;
     return value_of(f, n)->stage = true;
 }
 
-static bool is_worth_storing(Fusion *f, const Node *n, const Use *use, const Use *uses)
+static bool is_worth_storing(Fusion *f, const Node *n, const Use *use)
 {
     const double repeats = use->evaluations / (double)node_count(n);
 
-    if (uses[use->owner->id].size >= MAX_EXPRESSION)
+    if (value_of(f, use->owner)->size >= MAX_EXPRESSION)
         return true;
     if (is_transparent(n))
         return false;
-    if (f->options->unfused)
+    if (f->options->unfused || use->route_count > MAX_ROUTES)
         return true;
     if (use->shared && (!is_cheap_step(n) || use->chain > CHEAP_CHAIN))
         return true;
@@ -169,6 +202,7 @@ static void pass_to_operands(Fusion *f, Node *n, Use *uses)
         operand->shared |= use->shared || (operand->owner && operand->owner != use->owner);
         operand->owner = use->owner;
         operand->scattered |= use->scattered || !keeps_order(f, n, i);
+        pass_routes(f, n, i, use, operand);
         if (evaluations > operand->evaluations)
             operand->evaluations = evaluations;
     }
@@ -187,14 +221,15 @@ static void sweep(Fusion *f, Use *uses)
 
         if (n->entry == STATIC || (!v->stored && !use->owner))
             continue;
-        v->rows = v->width = 0;
+        v->rows = v->width = v->size = v->stages = 0;
         v->stage = v->has_folds = false;
-        v->stored = v->stored || is_worth_storing(f, n, use, uses);
+        v->stored = v->stored || is_worth_storing(f, n, use);
         if (v->stored) {
             *use = (Use){.owner = n, .evaluations = (double)shape_count(domain_of(n))};
+            add_route(use, 0);
             claim_stage(f, n, use);
         }
-        uses[use->owner->id].size++;
+        value_of(f, use->owner)->size += use->route_count * (int)max64(n->input_count - 1, 1);
         value_of(f, use->owner)->has_folds |= fold_length(n) > 1 && !v->stage && !is_product(n);
         pass_to_operands(f, n, uses);
     }
@@ -302,7 +337,7 @@ static void find_siblings(Fusion *f, Table *families, Node *n)
     };
     void **siblings = table_slot(f->arena, families, key, sizeof key);
 
-    if (!*siblings)
+    if (!*siblings || ((NodeList *)*siblings)->count == MAX_SIBLINGS)
         *siblings = arena_new(f->arena, NodeList);
     value_of(f, n)->siblings = *siblings;
     list_push(f->arena, value_of(f, n)->siblings, n);

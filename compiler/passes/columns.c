@@ -5,6 +5,16 @@
  * that the two are neighbours. Which columns it needs is read off its index expressions. */
 #include "passes/fusion.h"
 
+enum {
+    MAX_COLUMNS = 1 << 22,
+    MAX_INDEX_DEPTH = 12, /* the time to evaluate an index may double with each level */
+};
+
+static bool can_evaluate(const Expr *index)
+{
+    return !index->loads && index->depth <= MAX_INDEX_DEPTH;
+}
+
 const Expr *segment_index(Fusion *f, const Block *b, const Expr *row, const Expr *place, int half)
 {
     ExprPool *p = &f->exprs;
@@ -45,8 +55,8 @@ static bool tabulate(Fusion *f, Access access, int64_t length, ColumnSource *sou
     const int64_t width = shape_last(access.node->shape);
     int64_t vars[VAR_COUNT] = {0}, stride;
 
-    if (access.index->loads || access.index->vars >= VAR_BIT(VAR_LANE) ||
-        !index_stride(access.index, VAR_ROW, &stride) ||
+    if (width > MAX_COLUMNS || !can_evaluate(access.index) ||
+        access.index->vars >= VAR_BIT(VAR_LANE) || !index_stride(access.index, VAR_ROW, &stride) ||
         stride != (row_count(access.node) > 1 ? width : 0))
         return false;
     *source = (ColumnSource){access.node, NULL};
@@ -99,8 +109,9 @@ static void suggest_distances(Fusion *f, const Group *group, const Block *b, Nod
     const int64_t origin[VAR_COUNT] = {0};
 
     for (int i = 0; i < accesses.count; i++) {
-        const int64_t column =
-            accesses.items[i].index->loads ? 0 : index_evaluate(accesses.items[i].index, origin);
+        const int64_t column = can_evaluate(accesses.items[i].index)
+                                   ? index_evaluate(accesses.items[i].index, origin)
+                                   : 0;
 
         if (column && column != distances[0])
             distances[distances[0] != 0] = column;
@@ -114,7 +125,7 @@ static Block *gather_columns(Fusion *f, Group *group, Node *n)
     Block b = {.count = count, .length = length};
     int64_t distances[2] = {0};
 
-    if (count % row_count(group->head) || length > INT32_MAX)
+    if (count % row_count(group->head) || length > MAX_COLUMNS)
         return NULL;
 
     bool found = find_sources(f, group, &b, n);
@@ -137,7 +148,7 @@ static bool is_ready(const Fusion *f, const Group *group, const Node *n)
     const NodeList before = predecessors(f, n);
 
     if (is_heavy(n) || v->width || v->has_folds || v->group || n->op == OP_WRITE ||
-        (n->op == OP_SCATTER && !v->replaces))
+        (n->op == OP_SCATTER && !v->replaces) || !group_has_room(f, group, n))
         return false;
     for (int i = 0; i < before.count; i++) {
         const Node *x = before.items[i];

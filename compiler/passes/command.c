@@ -332,7 +332,7 @@ static void add_copy(Fusion *f, Routine *routine, Node *x, Buffer *to, const Nod
     commit(&d, origin);
 }
 
-void add_commands(Fusion *f, Routine *routine, GroupList groups)
+void add_commands(Fusion *f, Routine *routine, NodeList nodes, GroupList groups)
 {
     for (int i = 0; i < groups.count; i++) {
         Group *group = groups.items[i];
@@ -349,11 +349,10 @@ void add_commands(Fusion *f, Routine *routine, GroupList groups)
         commit(&d, first);
         clear_scratch(f);
     }
-    for (int i = 0; i < f->graph->roots.count; i++) {
-        Node *n = f->graph->roots.items[i];
+    for (int i = 0; i < nodes.count; i++) {
+        Node *n = nodes.items[i];
 
-        if (&f->graph->entries.items[n->entry] == routine->entry && value_of(f, n)->deferred &&
-            value_of(f, n)->group)
+        if (value_of(f, n)->deferred && value_of(f, n)->group)
             add_copy(f, routine, n, f->program->states.items[n->attrs.port.index], n);
     }
 }

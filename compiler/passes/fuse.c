@@ -15,19 +15,15 @@ static BufferList port_buffers(Arena *a, BufferKind kind, PortList ports)
     return buffers;
 }
 
-static Routine fuse_entry(Fusion *f, int index)
+static Routine fuse_entry(Fusion *f, int index, NodeList nodes)
 {
     const Entry *entry = &f->graph->entries.items[index];
     Routine routine = {.entry = entry,
                        .inputs = port_buffers(f->arena, BUFFER_INPUT, entry->inputs),
                        .outputs = port_buffers(f->arena, BUFFER_OUTPUT, entry->outputs)};
-    NodeList nodes = {0};
 
-    for (int i = 0; i < f->graph->nodes.count; i++)
-        if (f->graph->nodes.items[i]->entry == index)
-            list_push(f->arena, &nodes, f->graph->nodes.items[i]);
     resolve_hazards(f, nodes);
-    add_commands(f, &routine, form_groups(f, nodes));
+    add_commands(f, &routine, nodes, form_groups(f, nodes));
     return routine;
 }
 
@@ -43,7 +39,11 @@ Program *fuse(Graph *g, const PassOptions *options)
                 .exprs = {.arena = a},
                 .values = arena_array(a, Value, g->node_total),
                 .value_count = g->node_total};
+    NodeList *by_entry = arena_array(a, NodeList, g->entries.count);
 
+    for (int i = 0; i < g->nodes.count; i++)
+        if (g->nodes.items[i]->entry != STATIC)
+            list_push(a, &by_entry[g->nodes.items[i]->entry], g->nodes.items[i]);
     program->graph = g;
     program->target = options->target;
     program->states = port_buffers(a, BUFFER_STATE, g->states);
@@ -51,7 +51,7 @@ Program *fuse(Graph *g, const PassOptions *options)
     find_boundaries(&f);
     choose_storage(&f);
     for (int i = 0; i < g->entries.count; i++) {
-        const Routine routine = fuse_entry(&f, i);
+        const Routine routine = fuse_entry(&f, i, by_entry[i]);
 
         list_push(a, &program->routines, routine);
     }

@@ -14,6 +14,12 @@
 
 enum { BUSY_THREADS = 1 << 15 }; /* enough to occupy a GPU */
 
+/* These keep a kernel's text and arguments bounded, however deep or wide the model is. */
+enum {
+    MAX_EXPRESSION = 256, /* operations and operands */
+    MAX_STAGES = 8,       /* each may repeat all the work before it */
+};
+
 typedef struct Group Group;
 typedef struct Block Block;
 
@@ -28,6 +34,7 @@ typedef struct {
 
     /* Of stored values, roots and prologues. */
     int64_t rows, width; /* of the stages in its expression; 0 without any */
+    int size, stages;    /* of its expression */
     bool has_folds;
     NodeList leaves;    /* the stored values it reads */
     NodeList readers;   /* and the inverse */
@@ -37,6 +44,10 @@ typedef struct {
     bool deferred;      /* of a state write: it goes through a temporary, copied when all is read */
     bool done;          /* of a state write: scatters have made it already */
     NodeList *siblings; /* of a product: those that share its kernel, itself included */
+
+    struct StateUse *home; /* the state whose buffer holds it, or NULL */
+    int scatters;          /* into it, that are still to be placed */
+    int depth;             /* the longest path to it over stored values */
 
     Group *group;
     Block *block;
@@ -73,6 +84,7 @@ struct Block {
 struct Group {
     int position;
     Node *head;
+    int size, stages; /* of its members together */
     List(Block *) blocks;
 };
 
@@ -126,6 +138,7 @@ void resolve_hazards(Fusion *f, NodeList nodes);
 /* group.c: the kernels of one entry, in an order in which they can run. */
 GroupList form_groups(Fusion *f, NodeList nodes);
 NodeList predecessors(const Fusion *f, const Node *n); /* all that must run before it */
+bool group_has_room(const Fusion *f, const Group *group, const Node *n);
 void block_add(Fusion *f, Group *group, Block *block, Node *n);
 
 /* columns.c: divides a new product group's columns into segments. */
@@ -193,7 +206,7 @@ typedef struct {
     const Block *block; /* the segment being lowered */
 } Sketch;
 
-void add_commands(Fusion *f, Routine *routine, GroupList groups);
+void add_commands(Fusion *f, Routine *routine, NodeList nodes, GroupList groups);
 Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, Shape shape);
 
 /* A lowering whose leaves become the sketch's arguments. Finish it to record what it fused. */

@@ -44,24 +44,23 @@ static int ranking_round(const Value *v, const Node *n)
 
 static NodeList order_values(Fusion *f, NodeList nodes)
 {
-    int *depths = arena_array(f->arena, int, f->value_count);
     List(Ranked) ranked = {0};
     NodeList ordered = {0};
 
     for (int round = 0; round < 3; round++) {
         for (int i = 0; i < nodes.count; i++) {
             Node *n = nodes.items[i];
-            const Value *v = value_of(f, n);
+            Value *v = value_of(f, n);
 
             if (!v->stored || !n->input_count || v->done || ranking_round(v, n) != round ||
                 !shape_count(domain_of(n)))
                 continue;
 
             const NodeList before = predecessors(f, n);
-            depths[n->id] = 1;
+            v->depth = 1;
             for (int j = 0; j < before.count; j++)
-                depths[n->id] = (int)max64(depths[n->id], depths[before.items[j]->id] + 1);
-            list_push(f->arena, &ranked, (Ranked){n, depths[n->id]});
+                v->depth = (int)max64(v->depth, value_of(f, before.items[j])->depth + 1);
+            list_push(f->scratch, &ranked, (Ranked){n, v->depth});
         }
     }
     if (ranked.count)
@@ -71,12 +70,21 @@ static NodeList order_values(Fusion *f, NodeList nodes)
     return ordered;
 }
 
+bool group_has_room(const Fusion *f, const Group *group, const Node *n)
+{
+    const Value *v = value_of(f, n);
+
+    return group->size + v->size <= 2 * MAX_EXPRESSION && group->stages + v->stages <= MAX_STAGES;
+}
+
 void block_add(Fusion *f, Group *group, Block *block, Node *n)
 {
     Value *v = value_of(f, n);
 
     v->group = group;
     v->block = block;
+    group->size += is_heavy(n) ? 0 : v->size;
+    group->stages += v->stages;
     if (v->width) {
         block->count = v->rows * v->width;
         block->width = v->width;
@@ -134,7 +142,8 @@ static bool may_join(Fusion *f, const Group *group, const Block *b, Node *n)
     const int64_t width = v->width ? v->width : b->width ? b->width : b->count;
     const Expr *at[2];
 
-    if (b->members.count >= MAX_MEMBERS || !domain_suits(f, group, b, n) ||
+    if (b->members.count >= MAX_MEMBERS || !group_has_room(f, group, n) ||
+        !domain_suits(f, group, b, n) ||
         (n->op == OP_SCATTER && (!v->replaces || value_of(f, v->replaces)->group == group)))
         return false;
     for (int i = 0; i < v->awaits.count; i++)

@@ -26,17 +26,16 @@ bool separate_updates(Fusion *f)
     return moved;
 }
 
-typedef struct {
+typedef struct StateUse {
     Node *write;  /* the root that writes it in this entry, or NULL */
     Node *latest; /* the last value to live in its buffer */
 } StateUse;
 
-/* Below, `homes` gives by id the state whose buffer holds a value, or NULL. */
-static void place_scatter(Fusion *f, Node *n, StateUse **homes)
+static void place_scatter(Fusion *f, Node *n)
 {
     Node *old = scattered_into(n);
     Value *v = value_of(f, n), *before = value_of(f, old);
-    StateUse *state = homes[old->id];
+    StateUse *state = before->home;
     bool possible = old->entry != STATIC && old->op != OP_INPUT && before->storage == v->storage &&
                     (!state || state->write);
 
@@ -48,7 +47,7 @@ static void place_scatter(Fusion *f, Node *n, StateUse **homes)
     before->replaced = true;
     v->replaces = old;
     v->awaits = before->readers;
-    homes[n->id] = state;
+    v->home = state;
     if (state)
         state->latest = n;
 }
@@ -67,14 +66,14 @@ static void read_for_copy(Fusion *f, Node *n)
 
 /* Whether the write reads no written state but its own, and that only at the element it replaces.
  */
-static bool writes_in_step(Fusion *f, Node *write, StateUse **homes, const StateUse *own)
+static bool writes_in_step(Fusion *f, Node *write, const StateUse *own)
 {
     const Value *v = value_of(f, write);
     const Expr *index = index_var(&f->exprs, VAR_CHUNK, node_count(write->inputs[0]));
     AccessList accesses = {0};
 
     for (int i = 0; i < v->leaves.count; i++) {
-        const StateUse *state = homes[v->leaves.items[i]->id];
+        const StateUse *state = value_of(f, v->leaves.items[i])->home;
 
         if (state && state->write && (state != own || v->width))
             return false;
@@ -82,17 +81,17 @@ static bool writes_in_step(Fusion *f, Node *write, StateUse **homes, const State
     if (!v->width)
         find_accesses(f, write, index, NULL, &accesses);
     for (int i = 0; i < accesses.count; i++)
-        if (homes[accesses.items[i].node->id] == own && accesses.items[i].index != index)
+        if (value_of(f, accesses.items[i].node)->home == own && accesses.items[i].index != index)
             return false;
     return true;
 }
 
-static void place_write(Fusion *f, Node *write, StateUse **homes, const StateUse *state)
+static void place_write(Fusion *f, Node *write, const StateUse *state)
 {
     Value *v = value_of(f, write);
 
     v->done = state->latest == without_reshape(write->inputs[0]);
-    v->deferred = !v->done && !writes_in_step(f, write, homes, state);
+    v->deferred = !v->done && !writes_in_step(f, write, state);
     if (v->done || v->deferred || !state->latest)
         return;
 
@@ -105,9 +104,7 @@ static void place_write(Fusion *f, Node *write, StateUse **homes, const StateUse
 
 void resolve_hazards(Fusion *f, NodeList nodes)
 {
-    StateUse *states = arena_array(f->arena, StateUse, f->graph->states.count);
-    StateUse **homes = arena_array(f->arena, StateUse *, f->value_count);
-    int *scatters = arena_array(f->arena, int, f->value_count);
+    StateUse *states = arena_array(f->scratch, StateUse, f->graph->states.count);
 
     for (int i = 0; i < nodes.count; i++) {
         Node *n = nodes.items[i];
@@ -115,9 +112,9 @@ void resolve_hazards(Fusion *f, NodeList nodes)
         if (n->op == OP_WRITE)
             states[n->attrs.port.index].write = n;
         if (n->op == OP_STATE)
-            (homes[n->id] = &states[n->attrs.port.index])->latest = n;
+            (value_of(f, n)->home = &states[n->attrs.port.index])->latest = n;
         if (n->op == OP_SCATTER)
-            scatters[scattered_into(n)->id]++;
+            value_of(f, scattered_into(n))->scatters++;
     }
     for (int i = 0; i < nodes.count; i++) {
         Node *n = nodes.items[i];
@@ -125,12 +122,12 @@ void resolve_hazards(Fusion *f, NodeList nodes)
         if (n->op != OP_SCATTER)
             continue;
         /* Of several scatters into one value, only the last can have its buffer. */
-        if (--scatters[scattered_into(n)->id] == 0)
-            place_scatter(f, n, homes);
+        if (--value_of(f, scattered_into(n))->scatters == 0)
+            place_scatter(f, n);
         if (!value_of(f, n)->replaces)
             read_for_copy(f, n);
     }
     for (int i = 0; i < f->graph->states.count; i++)
         if (states[i].write)
-            place_write(f, states[i].write, homes, &states[i]);
+            place_write(f, states[i].write, &states[i]);
 }

@@ -1,6 +1,8 @@
 /* Recognises the weights of a product, dense or quantized. */
 #include "passes/common.h"
 
+enum { MAX_VIEWS = 16 }; /* between a quantized weight and its product */
+
 Matrices matrices_of(Graph *g, const Node *product)
 {
     Node *b = product->inputs[1];
@@ -45,13 +47,15 @@ static bool same_format(const Quantized *a, const Quantized *b)
     return a->bits == b->bits && a->group == b->group && !a->parts[2] == !b->parts[2];
 }
 
-static Quantized concatenated(Graph *g, Node *n)
+static Quantized parts_within(Graph *g, Node *n, int depth);
+
+static Quantized concatenated(Graph *g, Node *n, int depth)
 {
     Quantized *each = arena_array(g->arena, Quantized, n->input_count);
     Node **parts = arena_array(g->arena, Node *, n->input_count);
 
     for (int i = 0; i < n->input_count; i++) {
-        each[i] = quantized_parts(g, n->inputs[i]);
+        each[i] = parts_within(g, n->inputs[i], depth - 1);
         if (!each[i].bits || !same_format(&each[0], &each[i]))
             return (Quantized){0};
     }
@@ -91,19 +95,22 @@ static bool keeps_rows(const Node *n)
     return n->op != OP_SLICE || n->attrs.slice.axis != last;
 }
 
-Quantized quantized_parts(Graph *g, Node *n)
+/* Looks through `depth` views at most. */
+static Quantized parts_within(Graph *g, Node *n, int depth)
 {
+    if (depth < 0)
+        return (Quantized){0};
     if (n->op == OP_DEQUANTIZE)
         return (Quantized){
             n->attrs.quant.bits, n->attrs.quant.group, {n->inputs[0], n->inputs[1], n->inputs[2]}};
     if (n->op == OP_CONCAT && n->attrs.axis < n->shape.rank - 1)
-        return concatenated(g, n);
+        return concatenated(g, n, depth);
 
     const bool converts = node_is_map(n, FN_CAST) && dtype_is_float(n->dtype);
     if (!converts && !(ops[n->op].is_view && keeps_rows(n)))
         return (Quantized){0};
 
-    Quantized q = quantized_parts(g, n->inputs[0]);
+    Quantized q = parts_within(g, n->inputs[0], depth - 1);
     for (int part = 0; part < 3 && q.parts[part] && !converts; part++) {
         Node like = *n;
 
@@ -111,6 +118,11 @@ Quantized quantized_parts(Graph *g, Node *n)
         q.parts[part] = build_like(g, &like, &q.parts[part]);
     }
     return q;
+}
+
+Quantized quantized_parts(Graph *g, Node *n)
+{
+    return parts_within(g, n, MAX_VIEWS);
 }
 
 Quantized quantized_operand(Graph *g, const Node *product)

@@ -4,7 +4,7 @@
 
 #include "graph/evaluate.h"
 
-enum { MAX_PARTS = 32 };
+enum { MAX_PARTS = 32, MAX_FOLDED = 1 << 20 };
 
 /* The least shape that `x` is a broadcast of. */
 static Shape core_shape(const Node *x)
@@ -44,10 +44,26 @@ static Node *nested_concat(Graph *g, Node *const *parts, int count, int axis)
     return build_concat(g, runs, run_count, axis);
 }
 
+/* Whether planning can afford to evaluate it. If not, it is prepared with the weights. */
+static bool is_small_constant(Node *n)
+{
+    if (n->entry != STATIC || n->from_weight || node_count(n) != 1 || n->op == OP_FILL)
+        return false;
+
+    Arena *scratch = arena_create();
+    const NodeList parts = graph_closure(scratch, &n, 1, NULL, NULL);
+    bool small = true;
+
+    for (int i = 0; i < parts.count; i++)
+        small &= node_count(parts.items[i]) <= MAX_FOLDED;
+    arena_free(scratch);
+    return small;
+}
+
 static Node *simplify_node(Graph *g, void *context, const Node *old, Node *n)
 {
     (void)context, (void)old;
-    if (n->entry == STATIC && !n->from_weight && node_count(n) == 1 && n->op != OP_FILL)
+    if (is_small_constant(n))
         return build_fill(g, n->dtype, n->shape,
                           scalar_load(n->dtype, evaluate_constant(g->arena, n).data, 0));
     if (n->op == OP_MAP)

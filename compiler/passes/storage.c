@@ -8,7 +8,8 @@
 #include <math.h>
 
 enum {
-    LAZY_COST = 24,         /* the most instructions worth spending to avoid a load */
+    LAZY_COST = 24, /* the most instructions worth spending to avoid a load */
+    LAZY_DEPTH = 32,
     SMALL_WEIGHT = 1 << 16, /* elements; biases and gains are not worth narrowing */
     HALF_LIMIT = 60000,
 };
@@ -35,8 +36,9 @@ static int coordinate_cost(const Node *n, const int *costs)
 /* Every other static node that a kernel reads is folded into a prepared weight. */
 void find_lazy_values(Fusion *f)
 {
-    int *costs = arena_array(f->arena, int, f->value_count);
-    bool *repeats = arena_array(f->arena, bool, f->value_count);
+    int *costs = arena_array(f->scratch, int, f->value_count);
+    int *depths = arena_array(f->scratch, int, f->value_count);
+    bool *repeats = arena_array(f->scratch, bool, f->value_count);
 
     for (int i = 0; i < f->graph->nodes.count; i++) {
         const Node *n = f->graph->nodes.items[i];
@@ -45,7 +47,11 @@ void find_lazy_values(Fusion *f)
             continue;
         costs[n->id] = coordinate_cost(n, costs);
         repeats[n->id] = n->op == OP_BROADCAST || (ops[n->op].is_view && repeats[n->inputs[0]->id]);
-        value_of(f, n)->lazy = costs[n->id] <= LAZY_COST || repeats[n->id] || n->op == OP_RESHAPE;
+        if (costs[n->id] > LAZY_COST && !repeats[n->id] && n->op != OP_RESHAPE)
+            continue;
+        for (int j = 0; j < n->input_count; j++)
+            depths[n->id] = (int)max64(depths[n->id], depths[n->inputs[j]->id] + 1);
+        value_of(f, n)->lazy = depths[n->id] <= LAZY_DEPTH;
     }
 }
 
@@ -110,7 +116,7 @@ static void demand_precision(const Node *n, Traits *all)
 void choose_storage(Fusion *f)
 {
     const NodeList nodes = f->graph->nodes;
-    Traits *all = arena_array(f->arena, Traits, f->value_count);
+    Traits *all = arena_array(f->scratch, Traits, f->value_count);
 
     for (int i = 0; i < nodes.count; i++)
         inherit_traits(nodes.items[i], all);

@@ -299,6 +299,8 @@ const char *plan_verify(Arena *a, const Plan *plan)
     for (int i = 0; i < plan->buffers.count; i++)
         check_place(&v, plan->buffers.items[i]);
     for (int i = 0; i < p->routines.count && !v.flaw; i++) {
+        arena_free(v.arena);
+        v.arena = arena_create();
         v.routine = &p->routines.items[i];
         check_routine(&v, &plan->schedules[i]);
         if (v.flaw)

@@ -1,0 +1,1 @@
+"""libFuzzer targets for every reader of files. docs/testing.md describes them."""

@@ -1,0 +1,100 @@
+"""Small valid files for each target, from which the fuzzer starts."""
+
+from __future__ import annotations
+
+import io
+import json
+import struct
+from collections.abc import Callable
+
+import numpy as np
+from safetensors.numpy import save
+
+from generator.rules import generate
+from harness import MODELS, ROOT, Compiler
+
+ARRAYS = [np.arange(6).reshape(2, 3).astype(t) for t in ("f4", "f2", "f8", "i8", "u1", "?")]
+
+SYNTAX = """
+import "std/lists.ingot"
+dim N = config.size ?? 4
+state total: f32[N]
+fn twice(x: [..., K], *rest, by = 2) -> [..., K] { return x * by if K > 1 else -x }
+entry "a/b"("x:0": f32[2, N], at: i64[2]) -> (y: f16[2, N], z) {
+    a, b = [twice(at[i:][::-1]) for i in 0..2 if i in [0, 1]]
+    for k, name in enumerate(["p", "q"]) {
+        if not k { total[at] += 1.5e0 } else { total = total * param(weights.w[name]."b", [N]) }
+    }
+    require(at >= 0 and at < N, "{} is out of range", format("{}", N))
+    return broadcast_to(total, [2, N]), total[none, ...] @ eye(N) ** 2  # a comment
+}
+"""
+
+
+def language() -> list[bytes]:
+    files = [MODELS / "digits.ingot", *(ROOT / "tests/regressions").glob("*.ingot")]
+    models = (text for seed in range(300) if len(text := str(generate(seed))) < 700)
+    return [text.encode() for text in (SYNTAX, *models, *(file.read_text() for file in files))]
+
+
+def safetensors() -> list[bytes]:
+    several = save({"a": ARRAYS[0], "b\n": np.zeros((0, 2)), "c": np.ones(())}, {"format": "pt"})
+    return [several, *(save({"x": x}) for x in ARRAYS)]
+
+
+def npy() -> list[bytes]:
+    files = []
+    for x in (*ARRAYS, ARRAYS[0].T, ARRAYS[3].astype(">i2"), np.ones(())):
+        for version in ((1, 0), (2, 0)):
+            np.lib.format.write_array(file := io.BytesIO(), x, version)
+            files.append(file.getvalue())
+    return files
+
+
+def config() -> list[bytes]:
+    values = {"a": [1, -2.5, None, True, 2**70], "b": {"c": "é\n", "d": float("inf")}, "e": np.nan}
+    return [json.dumps(values).encode(), "\ufeff{\r\n}\r\n".encode()]
+
+
+def csv() -> list[bytes]:
+    return [
+        b"id,lower,upper,size\na,0,2,4\nb,1,3,8\nc,2,5,4\nd,0,5,0\n",
+        b'\xef\xbb\xbfBuffers\r\n\r\nSize;ID;upper;lower;note\r\n"1,024";"a""b";1e1; 0.0;x\r\n',
+    ]
+
+
+def weights() -> list[bytes]:
+    return [struct.pack("<8s4Q", b"INGOTWTS", 1, 1, 64, 0).ljust(4096 + 64, b"\0")]
+
+
+def tuning() -> list[bytes]:
+    return [b"ingot-tuning 1\n# note\nsm_90a 0123456789abcdef map items=1 warps=4  # rows\r\n"]
+
+
+def profile() -> list[bytes]:
+    plan = Compiler(ROOT)("plan", MODELS / "digits.ingot", "--target", "cpu", "--json").stdout
+    events = [
+        {"name": c["kernel"], "dur": 1.5, "args": {"entry": entry["name"], "command": c["id"]}}
+        for entry in json.loads(plan)["entries"]
+        for c in entry["commands"]
+    ]
+    return [json.dumps({"traceEvents": events}).encode()]
+
+
+def experts() -> list[bytes]:
+    return [b'{"format": 1, "uses": [[3, 0], [1, 2, 9000000000000000000]]}']
+
+
+# Each target's fuzzer and seeds.
+TARGETS: dict[str, tuple[str, Callable[[], list[bytes]]]] = {
+    "language": ("compiler", language),
+    "safetensors": ("compiler", safetensors),
+    "config": ("compiler", config),
+    "csv": ("compiler", csv),
+    "tuning": ("compiler", tuning),
+    "profile": ("compiler", profile),
+    "experts": ("compiler", experts),
+    "npy": ("runtime", npy),
+    "inputs": ("runtime", safetensors),
+    "weights": ("runtime", weights),
+}
