@@ -11,8 +11,9 @@
 #include <math.h>
 
 /* evaluate_node, for values with that plane. Products and attention may round their operands to
- * `operand_type`. */
-bool bounds_step(const Node *n, const Scalar *const *operands, DType operand_type, Scalar *result);
+ * `operand_type`. `reach` is a convolution's cpu_error_reach. */
+bool bounds_step(const Node *n, const Scalar *const *operands, DType operand_type, int reach,
+                 Scalar *result);
 
 /* The greatest relative error of rounding to a floating type, and the absolute error near zero. */
 double bounds_unit(DType t);
@@ -36,6 +37,7 @@ typedef struct {
     const Scalar *const *in; /* the operands' values */
     const Scalar **errors;   /* and their bounds */
     DType operand_type;
+    int reach;
     Scalar *out, *bound;
     Arena *arena;
 } Bounding;

@@ -3,6 +3,7 @@
  * The worst case for a long sum is so loose that it would hide a missing tile. So the terms' errors
  * are taken to be independent, and add in squares; what they may have in common is bounded apart,
  * in proportion to the result. */
+#include "base/checked.h"
 #include "base/parallel.h"
 #include "driver/check_bounds.h"
 
@@ -71,6 +72,27 @@ static double square_operand(const Bounding *b, int operand, Squares *s)
     return values > 0 ? sqrt(errors / values) : 0;
 }
 
+/* Each of a convolution's squared inputs as the greatest of its channel within reach. */
+static const Scalar *greatest_nearby(const Bounding *b, const Scalar *squares)
+{
+    const Shape shape = b->node->inputs[0]->shape;
+    const int64_t count = shape_count(shape);
+
+    for (int axis = 1; axis < shape.rank - 1; axis++) {
+        const int64_t stride = shape_stride(shape, axis), size = shape.dims[axis];
+        Scalar *spread = arena_array(b->arena, Scalar, count);
+
+        for (int64_t i = 0; i < count; i++) {
+            const int64_t at = i / stride % size;
+
+            for (int64_t d = max64(-b->reach, -at); d <= b->reach && at + d < size; d++)
+                spread[i].f = fmax(spread[i].f, squares[i + d * stride].f);
+        }
+        squares = spread;
+    }
+    return squares;
+}
+
 void bound_product(Bounding *b)
 {
     const Node *n = b->node;
@@ -81,11 +103,16 @@ void bound_product(Bounding *b)
     Scalar *from_right = arena_array(b->arena, Scalar, node_count(n));
     Squares left = {0}, right = {0};
     const double common = summing + square_operand(b, 0, &left) + square_operand(b, 1, &right);
+    const int64_t left_count = node_count(n->inputs[0]);
 
-    for (int64_t i = 0, count = node_count(n->inputs[0]); i < count; i++) {
+    for (int64_t i = 0; i < left_count; i++)
         left.values[i].f += left.errors[i].f;
-        left.errors[i].f += summing * summing * left.values[i].f;
-    }
+
+    const Scalar *summed =
+        b->reach && n->op == OP_CONV ? greatest_nearby(b, left.values) : left.values;
+
+    for (int64_t i = 0; i < left_count; i++)
+        left.errors[i].f += summing * summing * summed[i].f;
     evaluate_node(n, (const Scalar *[]){left.errors, right.values, expert}, b->bound);
     if (right.inexact)
         evaluate_node(n, (const Scalar *[]){left.values, right.errors, expert}, from_right);

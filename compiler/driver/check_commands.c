@@ -3,6 +3,7 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "driver/check_common.h"
+#include "target/cpu.h"
 
 /* Bounds are of first order, and a kernel may do its arithmetic in another order. */
 #define MARGIN 2.0
@@ -121,7 +122,7 @@ static bool step_with_bounds(void *context, const Node *n, const Scalar *const *
                                : k->kind == KERNEL_ATTENTION ? k->attention.dtype
                                                              : DT_NONE;
 
-    return bounds_step(n, operands, operand_type, result);
+    return bounds_step(n, operands, operand_type, cpu_error_reach(k->solutions[0]), result);
 }
 
 static const char *describe_command(const Step *s)
