@@ -256,6 +256,18 @@ static void hoist(Printer *p, const Expr *x, uint32_t bound)
     prepare(p, x, bound, &(Table){0});
 }
 
+/* Few steps and no fold within: worth unrolling, which lets its indices leave the outer loops. */
+static bool is_short_fold(Arena *a, const Expr *x)
+{
+    ExprList within = {0};
+
+    expr_collect(a, x->operands[0], &(Table){0}, &within);
+    for (int i = 0; i < within.count; i++)
+        if (within.items[i]->kind == EX_FOLD)
+            return false;
+    return x->operands[1]->high < 25 && within.count <= 100;
+}
+
 /* A fold that depends on the lane keeps the lanes as its inner loop. */
 static void compute_fold(Printer *p, const Expr *x)
 {
@@ -275,6 +287,8 @@ static void compute_fold(Printer *p, const Expr *x)
     }
 
     const int mark = print_mark(p);
+    if (by_lane(x) && is_short_fold(a, x))
+        emit_line(p->writer, "SHORT_LOOP");
     emit_open(p->writer, "for (%s %s = 0; %s < %" PRId64 "; %s++)", index_type(counter), step, step,
               counter->high + 1, step);
     if (by_lane(x))

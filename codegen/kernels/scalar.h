@@ -7,6 +7,7 @@
 #include "cuda_math.cuh"
 #define SCALAR INGOT_DEVICE
 #define EACH_LANE(lanes) _Pragma("unroll") for (int lane = 0; lane < (lanes); lane++)
+#define SHORT_LOOP
 #else
 #include "cpu_math.h"
 
@@ -16,6 +17,7 @@
 #include <string.h>
 #define SCALAR static inline __attribute__((always_inline, unused))
 #define EACH_LANE(lanes) for (int lane = 0; lane < (lanes); lane++)
+#define SHORT_LOOP _Pragma("GCC unroll 25")
 
 /* The first fault of a run is the one reported. */
 SCALAR void raise_fault(uint32_t *fault, uint32_t code)
