@@ -81,6 +81,14 @@ def add_weight_products(s):
         expression = f"convolve({s.input(x)}, {s.weight(w)}, {geometry})"
         s.expect(expression, np.einsum("bhwcij,oijc->bhwo", windows, w, optimize=True))
 
+    for channels, n in [(4, 16), (32, 32)]:  # in each of two groups
+        x, w = s.draw(1, 10, 9, 2 * channels), s.draw(2 * n, 3, 3, channels)
+        padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]).reshape(1, 12, 11, 2, channels)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        y = np.einsum("bhwgcij,goijc->bhwgo", windows, w.reshape(2, n, 3, 3, channels))
+        expression = f"convolve({s.input(x)}, {s.weight(w)}, [1, 1], [1, 1], [1, 1], [1, 1], 2)"
+        s.expect(expression, y.reshape(1, 10, 9, 2 * n))
+
 
 def add_other_products(s):
     for equation, left, right in [
@@ -213,6 +221,16 @@ def test_narrow_storage(compiler, dtype, tolerance):
 def test_the_portable_path(compiler):
     s = suite_of(add_weight_products, add_quantized_products, add_attention)
     s.verify(build(compiler, s, "--arch", "portable").run(s.inputs, "--threads", 3))
+
+
+def test_the_checker_allows_for_rounding_that_comes_from_neighbours(compiler):
+    source = """entry f(x: f32[1, 32, 16, 16]) -> (y) {
+        return conv2d(weights.c, x, 32, 3, padding = 1, bias = false)
+    }"""
+    x = Suite().draw(1, 32, 16, 16)
+    x[..., 5:] = 0
+    assert "cpu_winograd" in str(compiler.plan(source)["kernels"])
+    compiler.check(source, inputs={"x": x})
 
 
 def test_infinities_and_nans_reach_a_quantized_product(compiler):

@@ -67,6 +67,8 @@ static int64_t a_run(const Kernel *k, bool *cut)
         return row;
     if (p->im2col.channels >= SHORTEST_RUN)
         return p->im2col.channels;
+    if (p->batch > 1) /* other groups' channels lie between the taps */
+        return 0;
 
     const WindowAxis *last = &p->im2col.axes[p->im2col.spatial - 1];
     const int64_t run = last->taps * p->im2col.channels;
@@ -139,7 +141,9 @@ static bool suits_winograd(const Machine *m, const Kernel *k)
     const Product *p = &k->product;
     const Im2col *conv = &p->im2col;
 
-    if (conv->spatial != 2 || conv->input == NO_ARG || !cpu_reads_panels(k) || p->layout.bits)
+    if (conv->spatial != 2 || conv->input == NO_ARG || p->batch > 1)
+        return false;
+    if (!cpu_reads_panels(k) || p->layout.bits)
         return false;
     for (int i = 0; i < 2; i++)
         if (conv->axes[i].taps != 3 || conv->axes[i].stride != 1 || conv->axes[i].dilation != 1)
