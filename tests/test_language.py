@@ -162,9 +162,9 @@ def test_layout_of_a_file_is_free(compiler, source):
     assert_array_equal(compiler.run(source, {"x": f32([1, 2])})["y"], [2, 3])
 
 
-def test_state_starts_at_zero_and_lasts(target):
+def test_state_starts_at_zero_and_lasts(compiler):
     weights = {"gain": f32([1, 10])}
-    outputs = target.run(ACCUMULATOR, {"x": f32([1, 2])}, "--repeat", 3, weights=weights)
+    outputs = compiler.run(ACCUMULATOR, {"x": f32([1, 2])}, "--repeat", 3, weights=weights)
     assert_array_equal(outputs["y"], [3, 60])
 
 

@@ -31,6 +31,10 @@ def without_gradients():
         yield
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
 def defines(**sizes):
     return [word for name, size in sizes.items() for word in ("-D", f"{name}={size}")]
 
@@ -99,6 +103,7 @@ def test_bert_of_awkward_sizes_with_old_names(target):
 
 DECODERS = {
     "llama": ("llama", "LlamaForCausalLM", {**DECODER, "rope_parameters": LLAMA3, "head_dim": 8}),
+    "mistral": ("llama", "MistralForCausalLM", DECODER),
     "qwen2": ("llama", "Qwen2ForCausalLM", {**DECODER, "tie_word_embeddings": True}),
     "gpt2": (
         "gpt2",
@@ -119,7 +124,9 @@ def tiny_decoder(compiler, family):
     return MODELS / f"{source}.ingot", *tiny(compiler, architecture, **settings)
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize(
+    "family", [*map(slow, ["qwen2", "mistral"]), "llama", "gpt2", "mixtral", "olmoe"]
+)
 @ON_HARDWARE
 def test_decoders_prefill_in_chunks_and_then_decode(target, family):
     source, model, folder = tiny_decoder(target, family)
@@ -132,6 +139,16 @@ def test_decoders_prefill_in_chunks_and_then_decode(target, family):
     ]
     for outputs, m, n in steps:
         assert relative_error(outputs["logits"], last_logits(model, a[:m], b[:n])) < 1e-5
+
+
+@pytest.mark.slow
+@ON_HARDWARE
+@pytest.mark.parametrize("family", ["mixtral", "olmoe"])
+def test_no_token_is_dropped_when_all_pick_the_same_experts(target, family):
+    source, model, folder = tiny_decoder(target, family)
+    inputs = {"input_ids": np.full((2, 100), 7), "length": np.int64([100, 61])}
+    outputs = target.run(source, inputs, *defines(B=2, T=100), weights=folder)
+    assert relative_error(outputs["logits"], last_logits(model, [7] * 100, [7] * 61)) < 1e-5
 
 
 @ON_HARDWARE
@@ -203,7 +220,7 @@ CLASSIFIERS = {
 }
 
 
-@pytest.mark.parametrize("variant", CLASSIFIERS)
+@pytest.mark.parametrize("variant", ["bottleneck", "vit", *map(slow, ["basic", "resized"])])
 @ON_HARDWARE
 def test_image_classifiers(target, variant):
     source, family, settings, options = CLASSIFIERS[variant]
@@ -228,7 +245,7 @@ def test_without_a_checkpoint_models_have_their_published_size(tmp_path, source,
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
-        pytest.param("google-bert/bert-base-uncased", marks=pytest.mark.slow),
+        slow("google-bert/bert-base-uncased"),
     ],
 )
 def test_real_encoders(compiler, name):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ingot
 from harness import MODELS
 
 metrics = pytest.importorskip("sklearn.metrics")
@@ -127,6 +128,33 @@ def test_gauc_of_worked_examples_and_bad_lengths(compiler):
         ([4, 4, 1], "sum"),
     ]:
         assert message in program.error(batch(predictions, labels, lengths), "--entry", "update")
+
+
+def test_bad_lengths_leave_the_running_gauc_as_it_was(compiler):
+    batch = {"predictions": f32(range(8)), "labels": f32([0, 1] * 4)}
+    batch |= {"sample_weights": f32([1] * 8), "lengths": np.int32([4, 0])}
+    with ingot.load(build_gauc(compiler, 8, 2, 4).folder) as model:
+        model.update(**batch)
+        for lengths, message in [([4, 5], "bound"), ([4, -1], "negative")]:
+            with pytest.raises(ingot.Fault, match=message):
+                model.update(**batch | {"lengths": np.int32(lengths)})
+        assert_array_equal(model.get_state("totals"), [0.75, 1])
+
+
+def test_metrics_rank_predictions_exactly_when_storage_is_narrow(compiler):
+    source = """entry main(x: f32[600, 8], y: f32[600], n: i32[3]) -> (p, gauc) {
+        p = sigmoid(linear(weights.a, x, 1)[:, 0] / 999)
+        return p, gauc(gauc_terms(p, y, 1, n, 200))
+    }"""
+    rng = np.random.default_rng(0)
+    inputs = {
+        "x": f32(rng.random((600, 8))),
+        "y": f32(rng.random(600) < 0.5),
+        "n": np.int32([200] * 3),
+    }
+    outputs = compiler.run(source, inputs, "--dtype", "f16")
+    areas = session_aucs(outputs["p"], inputs["y"], np.ones(600), inputs["n"])
+    assert abs(outputs["gauc"] - np.mean(areas)) < 1e-6
 
 
 def test_metrics_of_a_batch(target):
