@@ -73,6 +73,30 @@ def read_arrays(path: Path) -> Arrays:
     }
 
 
+def model_of(
+    nodes: str | Sequence[onnx.NodeProto],
+    inputs: Arrays,
+    outputs: Arrays,
+    constants: Arrays | None = None,
+    opset: int = 23,
+) -> onnx.ModelProto:
+    """`nodes` may be in ONNX's text syntax. Of the outputs, only the types are read."""
+
+    def port(name: str, x: NDArray[Any], shaped: bool) -> onnx.ValueInfoProto:
+        element = helper.np_dtype_to_tensor_dtype(x.dtype)
+        return helper.make_tensor_value_info(name, element, x.shape if shaped else None)
+
+    graph = helper.make_graph(
+        onnx.parser.parse_graph(f"g () => () {{{nodes}}}").node if isinstance(nodes, str) else nodes,
+        "g",
+        [port(name, x, True) for name, x in inputs.items()],
+        [port(name, y, False) for name, y in outputs.items()],
+        [numpy_helper.from_array(np.asarray(x), name) for name, x in (constants or {}).items()],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
 def save(compiler: Compiler, model: onnx.ModelProto) -> Path:
     path = compiler.fresh("model.onnx")
     onnx.save(model, path)

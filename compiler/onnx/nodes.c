@@ -173,6 +173,9 @@ static SymbolList inline_function(Translator *t, Call *c, const OnnxFunction *f)
 
     if ((size_t)c->inputs.count > f->n_inputs || (size_t)c->output_count > f->n_outputs)
         fail("it has more inputs or outputs than its function");
+    for (const Call *outer = c->names->call; outer; outer = outer->names->call)
+        if (outer->node == c->node)
+            fail("its function calls itself");
     for (size_t i = 0; i < f->n_defaults; i++)
         list_push(t->arena, &c->attributes, (Attribute){f->defaults[i]->name, f->defaults[i]});
     names->call = c;

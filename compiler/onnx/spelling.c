@@ -110,10 +110,16 @@ const char *spell_path(Arena *a, const char *name)
                         *rest && !rest[word_length(rest)] ? name : spell_string(a, name));
 }
 
-/* The length of `line` up to its next comma that lies directly within one bracket, or to its end.
- */
+static bool is_weight(const char *text)
+{
+    return strncmp(text, " param(", strlen(" param(")) == 0;
+}
+
+/* The length of `line` up to where it may break: after an argument of the outermost call, or before
+ * a weight that is not within one. */
 static size_t piece_length(const char *line, int *depth)
 {
+    const bool in_weight = is_weight(line) && !*depth;
     bool quoted = false;
     size_t i = 0;
 
@@ -122,9 +128,11 @@ static size_t piece_length(const char *line, int *depth)
             i++;
         else if (line[i] == '"')
             quoted = !quoted;
-        else if (!quoted && line[i] == ',' && *depth == 1)
+        else if (quoted)
+            continue;
+        else if (*depth ? *depth == 1 && !in_weight && line[i] == ',' : is_weight(line + i + 1))
             return i + 1;
-        else if (!quoted)
+        else
             *depth += (line[i] == '(' || line[i] == '[') - (line[i] == ')' || line[i] == ']');
     }
     return i;

@@ -8,7 +8,7 @@
 
 enum { NAME_LENGTH = 40 };
 
-/* "/encoder/layer.0/query/Add_output_0" gives "query_add". */
+/* "/encoder/layer.0/query/Add_1_output_0" gives "query_add". */
 static const char *short_name(Arena *a, const char *name)
 {
     const char *suffix = strstr(name, "_output_");
@@ -24,8 +24,8 @@ static const char *short_name(Arena *a, const char *name)
         else if (next > text && next[-1] != '_')
             *next++ = '_';
     }
-    if (next > text && next[-1] == '_')
-        next[-1] = '\0';
+    while (next > text && (next[-1] == '_' || (suffix && isdigit((unsigned char)next[-1]))))
+        *--next = '\0';
     return is_identifier(text) ? text : arena_format(a, "t%s", text);
 }
 
