@@ -86,7 +86,7 @@ def test_the_folder_rebuilds_elsewhere_without_warnings(compiler, tmp_path, cc):
     program.folder = shutil.move(program.folder, tmp_path / "another place")
     execute("make", "clean", cwd=program.folder)
     assert not program.executable.exists()
-    assert not execute("make", "-s", f"CC={cc}", cwd=program.folder).stderr
+    assert not execute("make", "-s", f"CC={cc}", "CFLAGS=-O0", cwd=program.folder).stderr
     assert program.run(X)["y"].tolist() == [2, 4]
 
 

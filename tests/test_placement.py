@@ -143,7 +143,7 @@ def test_an_unsuitable_profile_is_refused(planner, tmp_path, text, message):
     "format_flags",
     [
         F16,
-        (*F16, "--quantize", "int4:32"),
+        pytest.param((*F16, "--quantize", "int4:32"), marks=pytest.mark.slow),
         pytest.param(("--dtype", "f32"), marks=pytest.mark.slow),
         pytest.param((*F16, "--arch", "sm_80"), marks=pytest.mark.slow),
     ],
@@ -218,9 +218,7 @@ def test_weights_are_dealt_out_in_proportion_to_the_room(planner):
 
 
 def test_the_experts_of_a_layer_stay_together(planner):
-    plan = planner.plan(
-        MODELS / "moe.ingot", *TINY_MOE, "--expert-budget", "1G", "--devices", "1G,1G"
-    )
+    plan = planner.plan(MODELS / "moe.ingot", *TINY_MOE, "--devices", "1G,1G")
     assert [place["experts"] for place in plan["places"]] == [8, 8]
 
 

@@ -45,7 +45,7 @@ static void find_experts(Compilation *c)
     const TextList profiles = c->options.expert_profiles;
 
     c->experts = experts_find(c->graph);
-    if (!c->experts.layers.count)
+    if (c->options.tiered && !c->experts.layers.count)
         warn_at(NULL, "--expert-budget does nothing: the model routes among no weights");
     for (int i = 0; i < profiles.count; i++)
         expert_profile_add(c->arena, profiles.items[i], c->experts.layers);
@@ -78,7 +78,7 @@ Compilation *driver_load(Arena *a, const Options *options)
         .quantize_bits = options->quantize.bits,
     };
     c->graph = lang_evaluate(a, &lang);
-    if (options->tiered)
+    if (options->tiered || options->devices.count > 1)
         find_experts(c);
     return c;
 }
@@ -106,7 +106,7 @@ void driver_plan(Compilation *c)
 
     c->program = passes_run(c->graph, &passes);
     if (c->experts.layers.count)
-        experts_place(c->program, &c->experts, o->expert_budget);
+        experts_place(c->program, &c->experts, o->tiered ? o->expert_budget : INT64_MAX);
     c->plan = plan_create(c->arena, c->program, &plan);
     if (tuning)
         tuning_report_misses(tuning);

@@ -12,7 +12,7 @@ typedef struct {
     Options options;        /* with `storage` settled */
     Checkpoint *checkpoint; /* NULL without --weights */
     Graph *graph;
-    Experts experts; /* none without --expert-budget */
+    Experts experts; /* none without --expert-budget or --devices */
     Program *program;
     Plan *plan;
 } Compilation;

@@ -304,6 +304,7 @@ static Halves halves_of(Tier *t, const Buffer *whole, int layer)
     if (!h->hot) {
         Buffer *hot = take_half(t, whole, layer, true), *cold = take_half(t, whole, layer, false);
 
+        ASSERT(hot || cold);
         *h = (Halves){hot ? hot : cold, cold ? cold : hot};
     }
     return *h;
