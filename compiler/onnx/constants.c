@@ -1,16 +1,24 @@
 /* The tensors that a model holds. Small ones may fix a shape, so they are written into the source;
  * the rest are weights, whose values the compiler never looks at. */
+#include "base/convert.h"
 #include "onnx/translator.h"
 
 #include <string.h>
 
 enum { LITERAL_FLOATS = 8, LITERAL_INTEGERS = 64 };
 
+#define MASK_LIMIT (-65504.0) /* the least f16 */
+
+static bool may_be_trained(DType t)
+{
+    return dtype_is_float(t) || t == DT_I8 || t == DT_U8;
+}
+
 bool suits_literal(DType dtype, Shape shape)
 {
     const int64_t count = shape_count(shape);
 
-    if (dtype_is_float(dtype) || dtype == DT_I8 || dtype == DT_U8)
+    if (may_be_trained(dtype))
         return count <= (shape.rank > 1 ? 1 : LITERAL_FLOATS);
     return count <= LITERAL_INTEGERS;
 }
@@ -82,7 +90,54 @@ static Symbol *symbol_of_weight(Translator *t, const char *name, Tensor value)
     return w.symbol;
 }
 
-Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t element)
+static bool is_uniform(Tensor value)
+{
+    const size_t size = (size_t)dtype_bytes(value.dtype), count = (size_t)shape_count(value.shape);
+
+    return count > 1 && memcmp(value.data, (char *)value.data + size, (count - 1) * size) == 0;
+}
+
+/* Whether it is 0, 1, 2 and so on along its only axis of any length, as positions are. */
+static bool counts_up(Tensor value)
+{
+    const int64_t count = shape_count(value.shape);
+    bool holds = value.dtype == DT_I64 && count == shape_last(value.shape);
+
+    for (int64_t i = 0; holds && i < count; i++)
+        holds = scalar_load(DT_I64, value.data, i).i == i;
+    return holds;
+}
+
+/* The one value beside zero of a tensor that masks scores, or 0 for any other tensor. */
+static double mask_value(Tensor value)
+{
+    double found = 0;
+
+    for (int64_t i = 0; value.dtype == DT_F32 && i < shape_count(value.shape); i++) {
+        const double x = scalar_load(DT_F32, value.data, i).f;
+
+        if (x != 0 && (!(x < MASK_LIMIT) || (found != 0 && x != found)))
+            return 0;
+        found = x != 0 ? x : found;
+    }
+    return found;
+}
+
+/* The compiler has to see such a value, to keep it out of 16-bit storage. */
+static Symbol *symbol_of_mask(Translator *t, const char *name, Tensor value, double masked)
+{
+    Tensor flags = {DT_BOOL, value.shape, arena_array(t->arena, bool, shape_count(value.shape))};
+
+    convert_elements(DT_F32, value.data, DT_BOOL, flags.data, shape_count(value.shape));
+
+    Symbol *s = symbol_of_weight(t, name, flags);
+    s->text = arena_format(t->arena, "where(%s, %s, 0.0)", s->text,
+                           spell_number(t->arena, DT_F32, (Scalar){.f = masked}));
+    return s;
+}
+
+Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t element,
+                         bool initializer)
 {
     Symbol *s;
 
@@ -92,17 +147,19 @@ Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t 
                                onnx_element(element).name);
         return s;
     }
-    s = suits_literal(value.dtype, value.shape) ? symbol_of_literal(t, value)
-                                                : symbol_of_weight(t, name, value);
+
+    const double masked = mask_value(value);
+    if (suits_literal(value.dtype, value.shape))
+        s = symbol_of_literal(t, value);
+    else if (!(initializer && may_be_trained(value.dtype)) && is_uniform(value))
+        s = symbol_of_fill(t, value);
+    else if (counts_up(value))
+        s = symbol_of_text(
+            t, arena_format(t->arena, "iota(%s, -1)", shape_text(t->arena, value.shape)));
+    else
+        s = masked != 0 ? symbol_of_mask(t, name, value, masked) : symbol_of_weight(t, name, value);
     s->bits = onnx_element(element).bits;
     return s;
-}
-
-static bool is_uniform(Tensor value)
-{
-    const size_t size = (size_t)dtype_bytes(value.dtype), count = (size_t)shape_count(value.shape);
-
-    return count > 1 && memcmp(value.data, (char *)value.data + size, (count - 1) * size) == 0;
 }
 
 static Tensor listed_tensor(const OnnxAttribute *v)
@@ -128,10 +185,7 @@ static Symbol *constant_symbol(Translator *t, const char *name, const OnnxAttrib
                                      : listed_tensor(v);
     const int element = v->tensor ? v->tensor->element : v->sparse ? v->sparse->values->element : 0;
 
-    if (value.dtype && !onnx_element(element).bits && !suits_literal(value.dtype, value.shape) &&
-        is_uniform(value))
-        return symbol_of_fill(t, value);
-    return symbol_of_tensor(t, name, value, element);
+    return symbol_of_tensor(t, name, value, element, false);
 }
 
 /* A function's constant is one weight, however often the function is called. */

@@ -108,7 +108,7 @@ void translate_initializers(Translator *t, Namespace *names, const OnnxGraph *gr
             const Tensor value =
                 sparse ? onnx_sparse_tensor(t->file, sparse) : onnx_tensor(t->file, stored);
 
-            *slot = symbol_of_tensor(t, stored->name, value, stored->element);
+            *slot = symbol_of_tensor(t, stored->name, value, stored->element, true);
         }
         names_define(t, names, stored->name, *slot);
     }

@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <string.h>
+#include <strings.h>
 
 enum { NAME_LENGTH = 40 };
 
@@ -18,6 +19,10 @@ static const char *short_name(Arena *a, const char *name)
     for (int slashes = 0; start > name; start--)
         if (start[-1] == '/' && ++slashes == 2)
             break;
+
+    const char *slash = memchr(start, '/', (size_t)(end - start));
+    if (slash && slash > start && strncasecmp(start, slash + 1, (size_t)(slash - start)) == 0)
+        start = slash + 1; /* not "relu_relu" */
     for (const char *c = start; c < end && next < text + NAME_LENGTH; c++) {
         if (isalnum((unsigned char)*c))
             *next++ = (char)(start > name || *name == '/' ? tolower((unsigned char)*c) : *c);

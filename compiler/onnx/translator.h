@@ -116,7 +116,8 @@ typedef SymbolList SpecialOperator(Translator *t, const Call *c);
 SpecialOperator translate_if, translate_loop, translate_scan, translate_constant;
 
 /* Constants and weights (constants.c). */
-Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t element);
+Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t element,
+                         bool initializer);
 Symbol *symbol_of_literal(Translator *t, Tensor value);
 bool suits_literal(DType dtype, Shape shape);
 Checkpoint *live_weights(Translator *t);
