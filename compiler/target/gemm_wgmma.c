@@ -21,6 +21,8 @@ typedef struct {
     bool swapped;
     int split, multicast;
     int stages;
+    bool
+        padded; /* takes half the shared memory, so that two blocks cannot pile up beside a third */
 } Choice;
 
 static const Choice tiles[] = {
@@ -42,6 +44,11 @@ static const Choice tiles[] = {
     {.m = 32, .n = 128, .swapped = true},
 };
 
+static int half_of_shared(const Machine *m)
+{
+    return (m->shared_bytes - RESERVED_BYTES) / 2;
+}
+
 static int stage_bytes(const Choice *c)
 {
     return (c->m + c->n) * TMA_ROW_BYTES;
@@ -61,30 +68,38 @@ static int64_t block_count(const Product *p, const Choice *c)
            c->split;
 }
 
-static double cost(const Machine *m, const Kernel *k, const Choice *c)
+/* Fitted to times taken inside the graphs of encoders and CNNs on an H100. */
+static double cost(const Machine *m, const Kernel *k, const Choice *c, double bytes)
 {
     const Product *p = &k->product;
     const double slabs = (double)ceil_div(tma_slabs(p), c->split),
                  blocks = (double)block_count(p, c);
-    const double waves = ceil(blocks / m->processors);
-    const bool shares = 2 * (shared_bytes(c) + RESERVED_BYTES) <= m->shared_bytes + RESERVED_BYTES;
+    /* Large clusters leave some processors over. */
+    const double waves = ceil(blocks / (m->processors * (c->split * c->multicast > 2 ? 0.91 : 1)));
+    const bool shares = shared_bytes(c) <= half_of_shared(m);
     const double late =
         operand_is_early(k->args.items, &p->b) && shares ? slabs - c->stages : slabs;
 
     /* After the wait, a block takes in its rows of `a` and what did not fit of `b`. */
     const double a_bytes = slabs * c->m * TMA_ROW_BYTES, b_bytes = late * c->n * TMA_ROW_BYTES;
-    const double intake = waves * (a_bytes + b_bytes) / 90e3;
-    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 5.5e6;
-    const double products = waves * slabs * fmax(c->m * c->n / 32.0, c->m + c->n) / 1750;
-    const double refills = (ceil(slabs / c->stages) - 1) * 0.7;
-    const double finishing = waves * c->m * c->n / c->split * 1e-4;
+    const double intake = waves * (a_bytes * (p->im2col.spatial ? 2.6 : 1) + b_bytes) / 260e3;
+    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 20e6 +
+                           blocks * slabs * c->n * TMA_ROW_BYTES / 16e6;
+    const double refills = (slabs / c->stages - 1) * 0.55;
+    const double exchanges =
+        (c->split > 1 ? c->m * c->n * 1.8e-4 : 0) + (c->multicast > 1 ? 0.3 : 0);
+    const double crowding =
+        blocks * 7e-4 + shared_bytes(c) * 3.8e-6 + (shares ? 0 : 1.4 * (waves - 1));
+    const double least =
+        fmax(1.1 * bytes / m->bytes_per_us, 1.4 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m * c->n /
+                                                (m->flops_per_us / m->processors));
 
-    return 1.6 + fmax(fmax(intake, from_l2), fmax(products, refills)) + 0.2 * (intake + products) +
-           finishing + (c->split > 1 ? 0.3 + 0.02 * c->split : 0) + (c->multicast > 1 ? 0.1 : 0) +
-           (shares ? 0 : 0.4 * waves) + (c->split * c->multicast > 2 && blocks > 112 ? 1.0 : 0);
+    return 1.1 + fmax(intake + from_l2 + refills + exchanges + crowding, least + 1) +
+           (c->padded ? 0.01 : 0);
 }
 
-static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, SolutionList *list)
+static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, double bytes,
+                SolutionList *list)
 {
     const Product *p = &k->product;
     Solution *s = solution_add(a, list, &gemm_wgmma_family);
@@ -95,30 +110,38 @@ static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, So
     solution_set(a, s, "split", c->split);
     solution_set(a, s, "multicast", c->multicast);
     solution_set(a, s, "stages", c->stages);
+    solution_set(a, s, "padded", c->padded);
     s->threads = THREADS;
     s->blocks_per_processor = c->m * c->n <= 64 * 64 * c->split && c->n <= 96 ? 2 : 1;
     s->grid[0] = round_up(ceil_div(p->n, c->n), c->multicast) * c->split;
     s->grid[1] = ceil_div(p->m, c->m);
     s->grid[2] = p->batch;
     s->cluster[0] = c->split * c->multicast;
-    s->shared_bytes = shared_bytes(c);
-    s->cost_us = cost(m, k, c);
+    s->shared_bytes = c->padded ? half_of_shared(m) : shared_bytes(c);
+    s->cost_us = cost(m, k, c, bytes);
     tma_add_maps(a, s, k, c->m / c->multicast, c->n);
 }
 
 /* The deepest ring that leaves room for a neighbour, and the deepest of all. */
-static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)
+static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, double bytes,
+                      SolutionList *list)
 {
     const int64_t slabs = ceil_div(tma_slabs(&k->product), c.split);
-    const int budgets[] = {(m->shared_bytes - RESERVED_BYTES) / 2, m->shared_bytes};
+    const int budgets[] = {half_of_shared(m), m->shared_bytes};
     int previous = 0;
 
     for (int i = 0; i < COUNT(budgets); i++) {
         c.stages = (int)min64(slabs, MAX_STAGES);
         while (c.stages && shared_bytes(&c) > budgets[i])
             c.stages--;
-        if (c.stages > previous && (c.stages == slabs || c.stages >= 3))
-            add(a, m, k, &c, list);
+        if (c.stages > previous && (c.stages == slabs || c.stages >= 3)) {
+            add(a, m, k, &c, bytes, list);
+            c.padded = block_count(&k->product, &c) <= m->processors &&
+                       3 * shared_bytes(&c) < m->shared_bytes;
+            if (c.padded)
+                add(a, m, k, &c, bytes, list);
+            c.padded = false;
+        }
         previous = c.stages;
     }
 }
@@ -143,13 +166,17 @@ static bool suits(const Machine *m, const Product *p, const Choice *c)
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    for (int i = 0; i < COUNT(tiles) && k->product.m > FEW_ROWS && tma_takes(m, k); i++) {
+    if (k->product.m <= FEW_ROWS || !tma_takes(m, k))
+        return;
+
+    const double bytes = kernel_bytes(a, k);
+    for (int i = 0; i < COUNT(tiles); i++) {
         Choice c = tiles[i];
 
         for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
             for (c.multicast = 1; c.multicast <= 4; c.multicast *= 2)
                 if (suits(m, &k->product, &c))
-                    add_rings(a, m, k, c, list);
+                    add_rings(a, m, k, c, bytes, list);
     }
 }
 

@@ -11,11 +11,11 @@ static double body_cost(const Machine *m, double bytes, const Solution *s, int64
 {
     const int64_t blocks = s->grid[0], per_processor = ceil_div(blocks, m->processors);
     const double waves = (double)ceil_div(per_processor * s->threads, RESIDENT_THREADS);
-    const double latency = waves * (0.45 + 0.06 * (double)rounds) + 0.004 * (double)per_processor;
+    const double latency = waves * (0.45 + 0.2 * (double)rounds) + 0.004 * (double)per_processor;
     const double share = (double)per_processor * m->processors / (double)blocks;
     const double streaming = bytes / m->bytes_per_us * (share < 4 ? 1 : share / 4);
 
-    return 0.85 + (latency > streaming ? latency + 0.1 * streaming : streaming + 0.1 * latency);
+    return 0.7 + (latency > streaming ? latency + 0.1 * streaming : streaming + 0.3 * latency);
 }
 
 static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
@@ -59,7 +59,8 @@ static void propose_row_threads(Arena *a, const Machine *m, const Kernel *k, Sol
         s->grid[0] = ceil_div(b->rows, max64(rows, 1));
         s->shared_bytes = row_threads > 32 ? s->threads / 32 * 16 : 0;
         s->cost_us = body_cost(m, bytes, s, rounds * passes * (passes > 1 ? 3 : 1)) +
-                     (row_threads > 32 ? 0.03 * b->stages.count : 0);
+                     (row_threads > 32 ? 0.03 * b->stages.count : 0) +
+                     (row_threads < 32 ? 0.1 * (double)(rounds - 1) * bytes / m->bytes_per_us : 0);
     }
 }
 
