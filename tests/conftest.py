@@ -6,6 +6,7 @@ emulated   runs CUDA kernels on the CPU
 gpu        runs them on the GPU; skipped without one
 target     compiler, emulated and gpu in turn
 device     emulated and gpu in turn
+hardware   compiler and gpu in turn
 """
 
 import os
@@ -39,8 +40,6 @@ def gpu(tmp_path: Path) -> Compiler:
 @pytest.fixture(scope="session")
 def emulator_environment() -> dict[str, str]:
     """One library stands in for both the driver and NVRTC."""
-    if not (ROOT / "tests/emulator/Makefile").exists():
-        pytest.skip("no emulator")
     OUT.mkdir(exist_ok=True)
     execute("flock", OUT, "make", "-s", "-f", "tests/emulator/Makefile", cwd=ROOT)
     folder = ROOT / "out/emulator"
@@ -67,6 +66,11 @@ def target(request: pytest.FixtureRequest) -> Compiler:
 
 @pytest.fixture(params=["emulated", ON_GPU])
 def device(request: pytest.FixtureRequest) -> Compiler:
+    return compiler_for(request)
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def hardware(request: pytest.FixtureRequest) -> Compiler:
     return compiler_for(request)
 
 

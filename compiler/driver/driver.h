@@ -3,8 +3,8 @@
 #define INGOT_DRIVER_DRIVER_H
 
 #include "driver/options.h"
-#include "plan/experts.h"
 #include "lang/lang.h"
+#include "plan/experts.h"
 #include "plan/plan.h"
 
 typedef struct {
