@@ -129,7 +129,8 @@ Quantized quantized_operand(Graph *g, const Node *product)
 {
     Node *stack = matrices_of(g, product).stack;
 
-    if (!stack || product->op != OP_CONTRACT)
+    /* Kernels dequantize in f32, so an f64 product gets the values instead. */
+    if (!stack || product->op != OP_CONTRACT || product->dtype == DT_F64)
         return (Quantized){0};
 
     const Node *a = product->inputs[0];

@@ -28,6 +28,8 @@ class Builder:
         self.states = states  # shared with the model's other entries
         self.steps: list[Step] = []
         self.values: list[Value] = []
+        # With few sizes, values fit each other more often, and so are shared and fused.
+        self.sizes = SIZES if self.chance(0.5) else (1, *rng.sample(SIZES, self.number(1, 2)) * 4)
 
     # Choices.
 
@@ -41,7 +43,7 @@ class Builder:
         return self.rng.randint(low, high)
 
     def size(self, limit: int = MAX_COUNT) -> int:
-        sizes = LONG_SIZES if self.chance(0.1) and limit >= LONG_SIZES[0] else SIZES
+        sizes = LONG_SIZES if self.chance(0.1) and limit >= LONG_SIZES[0] else self.sizes
         return self.rng.choice([n for n in sizes if n <= max(limit, 1)])
 
     def shape(self, rank: int | None = None, limit: int = MAX_COUNT) -> Shape:

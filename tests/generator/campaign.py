@@ -26,7 +26,9 @@ class Failure:
     @property
     def kind(self) -> str:
         """The message's first line without its names and numbers."""
-        return re.sub(r"^\S+ error:|'[^']*'|\S*\d\S*", "", self.message.partition("\n")[0])
+        return re.sub(
+            r"^\S+ error:|'[^']*'|\(.*?\)|\S*\d\S*| ", "", self.message.partition("\n")[0]
+        )
 
     def __str__(self) -> str:
         notes = [f"seed {self.model.seed}: {' '.join(self.words)}", *self.message.splitlines()[:8]]

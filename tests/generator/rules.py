@@ -498,12 +498,13 @@ def require(b: Builder) -> None:
 def generate(seed: int) -> Model:
     """Each model leaves out many rules, so that the others meet more often."""
     rng = random.Random(seed)
-    weights = [weight if rng.random() < 0.5 else weight / 100 for weight in RULES.values()]
+    share = rng.choice((0.15, 0.3, 0.6))
+    weights = [weight if rng.random() < share else weight / 100 for weight in RULES.values()]
     states: list[Value] = []
     entries = []
     for number in range(rng.choice((1, 1, 1, 1, 2, 3))):
         b = Builder(rng, f"m{seed}e{number}", states)
-        for grow in rng.choices(list(RULES), weights, k=rng.choice((2, 3, 4, 6, 8, 12))):
+        for grow in rng.choices(list(RULES), weights, k=rng.choice((2, 3, 4, 6, 8, 12, 16))):
             grow(b)
         last = b.operand()
         used = {x for step in b.steps for x in step.operands}
