@@ -74,17 +74,32 @@ static const char *image_symbol(Arena *a, const Kernel *k, const Machine *m, con
     return arena_format(a, "ingot_plan_%s_%s_%s", k->name, m->name, extension);
 }
 
-static void emit_images(Writer *w, const Plan *plan, const Machine *m, const char *name)
+/* PTX lets later GPUs run a kernel, so a machine that has no successors needs none. */
+static bool has_successors(const Machine *m)
 {
-    static const char *const extensions[] = {"cubin", "ptx"};
+    return !m->wgmma;
+}
+
+static void emit_image(Writer *w, const Kernel *k, const Machine *m, const char *name,
+                       const char *extension)
+{
     Arena *a = w->arena;
 
-    for (int id = 0; id < plan->kernels.count; id++)
-        for (int i = 0; plan->kernels.items[id]->kind != KERNEL_COPY && i < COUNT(extensions); i++)
-            emit_line(w, "INGOT_EMBED(%s, \"%s/%s\");",
-                      image_symbol(a, plan->kernels.items[id], m, extensions[i]),
-                      host_parts(a, name),
-                      host_image_path(a, plan->kernels.items[id], m, extensions[i]));
+    emit_line(w, "INGOT_EMBED(%s, \"%s/%s\");", image_symbol(a, k, m, extension),
+              host_parts(a, name), host_image_path(a, k, m, extension));
+}
+
+static void emit_images(Writer *w, const Plan *plan, const Machine *m, const char *name)
+{
+    for (int id = 0; id < plan->kernels.count; id++) {
+        const Kernel *k = plan->kernels.items[id];
+
+        if (k->kind == KERNEL_COPY)
+            continue;
+        emit_image(w, k, m, name, "cubin");
+        if (has_successors(m))
+            emit_image(w, k, m, name, "ptx");
+    }
     emit_blank(w);
 }
 
@@ -92,7 +107,8 @@ static void emit_gpu_code(Writer *w, const Kernel *k, const Machine *m, const in
 {
     emit_open(w, "[%d] =", k->id);
     emit_line(w, ".cubin = %s,", image_symbol(w->arena, k, m, "cubin"));
-    emit_line(w, ".ptx = %s,", image_symbol(w->arena, k, m, "ptx"));
+    if (has_successors(m))
+        emit_line(w, ".ptx = %s,", image_symbol(w->arena, k, m, "ptx"));
     emit(w, ".threads = %u,", code->threads);
     EMIT_MEMBER(w, code, grid, COUNT(code->grid));
     EMIT_MEMBER(w, code, cluster, COUNT(code->cluster));
@@ -149,7 +165,7 @@ static const char *emit_machine(Writer *w, const Plan *plan, const Machine *m, c
         emit_images(w, plan, m, name);
         return arena_format(
             a, ".capability = %d, .exact = %s, .bytes_per_us = %g, .flops_per_us = %g",
-            m->capability, m->wgmma ? "true" : "false", m->bytes_per_us, m->flops_per_us);
+            m->capability, has_successors(m) ? "false" : "true", m->bytes_per_us, m->flops_per_us);
     }
     emit_line(w, "extern ingot_cpu_function *const %s[];", host_cpu_table(a, name));
     emit_blank(w);
