@@ -48,8 +48,8 @@ def classifier(name: str, batch: int = 1) -> Subject:
 
 
 def whisper() -> Subject:
-    sizes = {"vocab_size": 8, "decoder_layers": 1, "pad_token_id": 0}
-    return transformer("Whisper", **sizes).encoder, {"input_features": torch.randn(1, 80, 3000)}
+    encoder = transformer("Whisper", decoder_layers=1).encoder
+    return encoder, {"input_features": torch.randn(1, 80, 3000)}
 
 
 def unet() -> Subject:

@@ -87,7 +87,9 @@ def model_of(
         return helper.make_tensor_value_info(name, element, x.shape if shaped else None)
 
     graph = helper.make_graph(
-        onnx.parser.parse_graph(f"g () => () {{{nodes}}}").node if isinstance(nodes, str) else nodes,
+        onnx.parser.parse_graph(f"g () => () {{{nodes}}}").node
+        if isinstance(nodes, str)
+        else nodes,
         "g",
         [port(name, x, True) for name, x in inputs.items()],
         [port(name, y, False) for name, y in outputs.items()],

@@ -10,6 +10,7 @@ from onnx_suite import Case, model_of, run, run_together, save
 
 f32, i64 = np.float32, np.int64
 LOWEST = np.finfo(f32).min
+POOLING = "kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1"
 END = np.iinfo(i64).max
 
 
@@ -60,7 +61,7 @@ MISTAKES = [
             "mask": np.array([[True, True], [False, False]]),
             "bias": f32([[0, 0], [-np.inf, -np.inf]]),
         },
-        dict.fromkeys(["y", "biased", "capped"], [[[[2, 3], [0, 0]]]]),
+        dict.fromkeys(["y", "biased", "capped"], f32([[[[2, 3], [0, 0]]]])),
     ),
     case(
         "ties round to even",
@@ -116,10 +117,7 @@ MISTAKES = [
     ),
     case(
         "no window starts in the padding",
-        " ".join(
-            f"{y} = {op}<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)"
-            for y, op in (("y", "MaxPool"), ("mean", "AveragePool"))
-        ),
+        f"y = MaxPool<{POOLING}>(x) mean = AveragePool<{POOLING}>(x)",
         {"x": -counting(1, 1, 3, 3)},
         {"y": [[[[-1, -2], [-4, -5]]]], "mean": [[[[-1, -2.5], [-5.5, -7]]]]},
     ),
@@ -177,6 +175,16 @@ def test_a_mask_stays_finite_in_half_precision(compiler):
     assert y.tolist() == MASKED.expected["y"].tolist()
 
 
+def test_a_stored_mask_stays_finite_in_half_precision(compiler):
+    mask = np.triu(np.full((256, 256), LOWEST))
+    nodes = "s = MatMul(x, x) m = Add(s, mask) p = Softmax(m) y = MatMul(p, x)"
+    inputs = {"x": np.eye(256, dtype=f32)}
+    model = model_of(nodes, inputs, {"y": f32(0)}, {"mask": mask})
+    y = run(compiler, model, inputs, "--dtype", "f16")["y"]
+    assert np.allclose(y.sum(1), 1, 1e-2)
+    assert np.allclose(y[4], [0.25] * 4 + [0] * 252, 1e-2)
+
+
 @pytest.mark.parametrize("index", [4, -5])
 def test_an_index_out_of_range_is_reported(compiler, index):
     inputs = {"x": counting(4, 2), "i": i64([index])}
@@ -191,10 +199,20 @@ def imported(compiler, model, *flags):
 
 
 def test_names_stay_data(compiler):
-    chain = ["float", "42", "threadIdx", "/blk.0/Add_output_0", '*/ "\\\n', "größe", "for", "f32", "Add"]
+    chain = [
+        "float",
+        "42",
+        "threadIdx",
+        "/blk.0/Add_output_0",
+        '*/ "\\\n',
+        "größe",
+        "for",
+        "f32",
+        "Add",
+    ]
     weights = ["a/b", "a.b.", '")\nrequire(false', "größe ", "__metadata__"]
     nodes = [helper.make_node("Sub", ["a.b", "a_b"], [chain[0]], name="/a\nb/c")]
-    for i, name in enumerate([*chain[1:], "main \"y\""]):
+    for i, name in enumerate([*chain[1:], 'main "y"']):
         nodes.append(helper.make_node("Add", [chain[i], weights[i % 5]], [name]))
     inputs = {"a.b": 10 * counting(9), "a_b": counting(9)}
     model = model_of(nodes, inputs, {'main "y"': f32(0)}, dict.fromkeys(weights, 100 * counting(9)))
@@ -207,7 +225,9 @@ def test_names_stay_data(compiler):
 def external_model(folder, location="params.bin", weight_offset=52):
     """A Gemm whose bias comes first in its data file, at an offset that is not aligned."""
     constants = {"w": counting(3, 2), "b": 100 * counting(3)}
-    model = model_of("y = Gemm<transB = 1>(x, w, b)", {"x": f32([[1, 10]])}, {"y": f32(0)}, constants)
+    model = model_of(
+        "y = Gemm<transB = 1>(x, w, b)", {"x": f32([[1, 10]])}, {"y": f32(0)}, constants
+    )
     for tensor, offset in zip(model.graph.initializer, (weight_offset, 21), strict=True):
         onnx.external_data_helper.set_external_data(tensor, location, offset, len(tensor.raw_data))
         tensor.ClearField("raw_data")
@@ -243,29 +263,43 @@ def test_external_data_is_confined_and_complete(compiler, tmp_path):
 
 def test_typed_fields_and_sparse_tensors(compiler):
     codes = onnx_suite.PLAIN.values()
-    expected = {f"t{c}": (np.arange(70) % 7).astype(helper.tensor_dtype_to_np_dtype(c)) for c in codes}
+    expected = {
+        f"t{c}": (np.arange(70) % 7).astype(helper.tensor_dtype_to_np_dtype(c)) for c in codes
+    }
     expected["t3"] -= 3
     expected["t13"] += np.uint64(2**63)
     model = model_of([], {}, {**expected, "sparse": f32(0)})
-    model.graph.initializer.extend(helper.make_tensor(f"t{c}", c, [70], expected[f"t{c}"]) for c in codes)
-    values, at = numpy_helper.from_array(f32([5, 6]), "sparse"), numpy_helper.from_array(i64([1, 5]))
+    model.graph.initializer.extend(
+        helper.make_tensor(f"t{c}", c, [70], expected[f"t{c}"]) for c in codes
+    )
+    values, at = (
+        numpy_helper.from_array(f32([5, 6]), "sparse"),
+        numpy_helper.from_array(i64([1, 5])),
+    )
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, at, [2, 3]))
     expected["sparse"] = f32([[0, 5, 0], [0, 0, 6]])
     outputs = run(compiler, model, {})
     assert all(outputs[name].tobytes() == y.tobytes() for name, y in expected.items())
 
 
-def test_offsets_beyond_two_gibibytes(compiler, tmp_path):
-    """The file is sparse, so only planning is quick; it must address the table in full."""
-    table = TensorProto(name="table", data_type=TensorProto.UINT8, dims=[32769, 65536], raw_data=b"-")
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["compiler", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_offsets_beyond_two_gibibytes(request, machine, tmp_path):
+    rows, width = i64([0, 32767, 32768]), 65536
+    table = TensorProto(
+        name="table", data_type=TensorProto.UINT8, dims=[32769, width], raw_data=b"-"
+    )
     onnx.external_data_helper.set_external_data(table, "table.bin")
     table.ClearField("raw_data")
     with (tmp_path / "table.bin").open("wb") as file:
-        file.truncate(32769 * 65536)
-    model = model_of("y = Gather(table, i)", {"i": i64([0, 0, 0])}, {"y": np.uint8(0)})
+        for row in rows:
+            file.seek(row * width)
+            file.write(bytes([row % 251]) * width)
+    model = model_of("y = Gather(table, i)", {"i": rows}, {"y": np.uint8(0)})
     model.graph.initializer.append(table)
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    assert compiler.plan(tmp_path / "model.onnx")["memory"]["weights"] >= 32769 * 65536
+    y = run(request.getfixturevalue(machine), tmp_path / "model.onnx", {"i": rows})["y"]
+    assert (y == np.uint8([[0], [137], [138]])).all()
 
 
 def parsed(text, opsets='"" : 18'):
@@ -317,16 +351,23 @@ def test_functions_and_control_flow(compiler):
             chosen = If(flag) <
                 then_branch = a () => (float[] out) { out = Identity(x) },
                 else_branch = b () => (float[] out) { out = local.Leak(later) }>
-            doubled = Loop(trips, yes, x) <body = c (int64 i, bool go, float[] v) => (bool more, float[] w) {
+            doubled = Loop(trips, yes, x)
+                <body = c (int64 i, bool go, float[] v) => (bool more, float[] w) {
                 w = Add(v, v)
                 top = ReduceMax<keepdims = 0>(w)
                 more = Less(top, limit)
             }>
             total, sums = Scan(limit, x) <num_scan_inputs = 1, scan_input_directions = [1],
-                body = d (float s, float e) => (float next, float row) { next = Add(s, e) row = Identity(next) }>
+                body = d (float s, float e) => (float next, float row) {
+                next = Add(s, e)
+                row = Identity(next)
+            }>
         }
         <domain: "local", opset_import: ["" : 18]>
-        Leak <slope: float = 0.25> (a, low) => (b) { c = LeakyRelu<alpha: float = @slope>(a) b = Clip(c, low) }
+        Leak <slope: float = 0.25> (a, low) => (b) {
+            c = LeakyRelu<alpha: float = @slope>(a)
+            b = Clip(c, low)
+        }
         <domain: "local", opset_import: ["" : 18, "local" : 1]>
         Twice <slope> (a) => (b) {
             c = local.Leak<slope: float = @slope>(a)
