@@ -93,10 +93,15 @@ static void bound_narrowing(void *context, int64_t first, int64_t end)
 static void load_weight(const Step *s, const Node *n, Scalar *value)
 {
     Narrowing narrowing = {narrow_weights(s->command), value, value + node_count(n)};
+    const Kernel *k = s->command->kernel;
+    const bool dequantizes = k->kind == KERNEL_PRODUCT && k->product.layout.bits;
 
     check_load_given(s->call, n, value);
     if (narrowing.stored && n->dtype == DT_F32)
         parallel_for(node_count(n), RECIPE_BLOCK, bound_narrowing, &narrowing);
+    /* Nor that a kernel may use dequantized weights without rounding them to their type. */
+    for (int64_t i = 0; dequantizes && dtype_is_half(n->dtype) && i < node_count(n); i++)
+        narrowing.bounds[i].f = bounds_unit(n->dtype) * fabs(value[i].f);
 }
 
 static void load(void *context, const Node *n, Scalar *value)

@@ -15,7 +15,7 @@ FUZZED_CLI := $(filter-out %/main.o %/plan.o,$(CLI_OBJECTS))
 FUZZED_RUNTIME := $(patsubst %.c,$(OUT)/obj/%.o,$(wildcard runtime/*.c))
 
 $(OUT)/compiler: $(FUZZ)/fuzz.o $(FUZZ)/compiler.o $(FUZZED_CLI) $(OUT)/libcompiler.a
-	$(CC) $(SANITIZE) -fsanitize=fuzzer $^ $(LIBRARIES) -o $@
+	$(CC) $(SANITIZE) -fsanitize=fuzzer -Wl,--wrap=file_map $^ $(LIBRARIES) -o $@
 
 $(OUT)/libruntime.a: $(filter-out %/runner.o,$(FUZZED_RUNTIME))
 	@rm -f $@

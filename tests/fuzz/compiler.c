@@ -5,7 +5,7 @@
 #include "driver/expert_profile.h"
 #include "driver/tuning.h"
 #include "formats/safetensors.h"
-#include "lang/lang.h"
+#include "onnx/onnx.h"
 
 static Arena *arena;
 
@@ -51,7 +51,32 @@ static void compile(Sample sample, Graph *graph)
 
 static void read_language(Sample sample)
 {
-    const LangOptions options = {.path = sample.path, .storage = DT_F32};
+    const LangOptions options = {.path = "no-folder/sample.ingot",
+                                 .text = arena_text(arena, sample.data, sample.bytes),
+                                 .storage = DT_F32};
+
+    compile(sample, lang_evaluate(arena, &options));
+}
+
+static Bytes mapped;
+
+/* The linker puts this in the place of file_map, whose views are never unmapped and have no bounds
+ * that a sanitizer knows. Every file is the sample, so that it is its own external data. */
+Bytes __wrap_file_map(const Loc *loc, const char *path);
+
+Bytes __wrap_file_map(const Loc *loc, const char *path)
+{
+    (void)loc, (void)path;
+    return mapped;
+}
+
+static void read_onnx(Sample sample)
+{
+    mapped = (Bytes){sample.data, sample.bytes};
+
+    const Translation t = onnx_translate(arena, "sample.onnx", NULL, 0);
+    const LangOptions options = {
+        .path = "sample.onnx", .text = t.text, .checkpoint = t.checkpoint, .storage = DT_F32};
 
     compile(sample, lang_evaluate(arena, &options));
 }
@@ -124,12 +149,7 @@ static void read_experts(Sample sample)
 }
 
 const FuzzTarget fuzz_targets[] = {
-    {"experts", read_experts},
-    {"language", read_language},
-    {"safetensors", read_safetensors},
-    {"config", read_config},
-    {"csv", read_csv},
-    {"tuning", read_tuning},
-    {"profile", read_trace},
-    {0},
+    {"experts", read_experts},         {"onnx", read_onnx},     {"language", read_language},
+    {"safetensors", read_safetensors}, {"config", read_config}, {"csv", read_csv},
+    {"tuning", read_tuning},           {"profile", read_trace}, {0},
 };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import json
 import struct
@@ -35,6 +36,11 @@ def language() -> list[bytes]:
     files = [MODELS / "digits.ingot", *(ROOT / "tests/regressions").glob("*.ingot")]
     models = (text for seed in range(300) if len(text := str(generate(seed))) < 700)
     return [text.encode() for text in (SYNTAX, *models, *(file.read_text() for file in files))]
+
+
+def onnx() -> list[bytes]:
+    cases = importlib.import_module("test_onnx").MISTAKES  # slow to load, so only when needed
+    return [data for case in cases if len(data := case.model.SerializeToString()) < 2000]
 
 
 def safetensors() -> list[bytes]:
@@ -88,6 +94,7 @@ def experts() -> list[bytes]:
 # Each target's fuzzer and seeds.
 TARGETS: dict[str, tuple[str, Callable[[], list[bytes]]]] = {
     "language": ("compiler", language),
+    "onnx": ("compiler", onnx),
     "safetensors": ("compiler", safetensors),
     "config": ("compiler", config),
     "csv": ("compiler", csv),
