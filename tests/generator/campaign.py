@@ -44,7 +44,7 @@ class Campaign:
     failures: list[Failure] = field(default_factory=list)
 
     def complaint(self, models: Sequence[Model], words: Sequence[str]) -> str:
-        """Why these models fail as one file, or nothing."""
+        """Why these models fail as one file, or nothing. A C compiler's warning counts."""
         source = self.compiler.source("".join(map(str, models)))
         try:
             result = self.compiler(words[0], source, *words[1:], status=None)
@@ -53,7 +53,7 @@ class Campaign:
         finally:
             source.unlink()
         message = result.stderr.replace(f"{source.parent}/", "")
-        return (message or f"status {result.returncode}") if result.returncode else ""
+        return message or (f"status {result.returncode}" if result.returncode else "")
 
     def sift(self, models: list[Model], words: tuple[str, ...]) -> list[Model]:
         """The models that pass. The others are shrunk and recorded."""
