@@ -5,9 +5,13 @@ import collections
 import pytest
 
 import onnx_operators
-from onnx_suite import SUITES, Verdict, admit, find_cases, run_cases
+from onnx_suite import DATA, SUITES, Verdict, admit, find_cases, run_cases
 
 MACHINES = ["compiler", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+pytestmark = pytest.mark.skipif(
+    not (DATA / "node").is_dir(), reason="needs onnx 1.22; 1.23 ships no files for the node tests"
+)
 
 
 def passing_share(verdicts):
