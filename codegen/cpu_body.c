@@ -122,6 +122,7 @@ void cpu_emit_cut_fetch(Emitter *e, const char *role, const Operand *x, int64_t 
     emit_line(w, "const int64_t place = i * %" PRId64 " + run;", runs);
     emit_line(w, "float *const values = (float *)buffer + place * %" PRId64 ";", run);
     emit_line(w, "bool whole = true;");
+    emit_line(w, "SHORT_LOOP");
     emit_open(w, "for (int64_t chunk = end - 1; chunk >= first; chunk -= %" PRId64 ")", chunks - 1);
 
     const int ends = print_mark(&p);

@@ -16,9 +16,11 @@
 
 #define CPU_FUNCTION static __attribute__((noinline, unused))
 
-/* GCC cannot always tell that one loop fills as much of an array as the next one reads. */
+/* GCC cannot always tell that one loop fills as much of an array as the next one reads, and
+ * warns of iterations in loops over a remainder that it has itself found to be empty. */
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
 #endif
 
 /* For loops over registers, whose counts are small constants once their function is inlined. */

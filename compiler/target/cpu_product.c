@@ -178,7 +178,7 @@ static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, Soluti
         even_blocks(squares, min64(max64(INPUT_BYTES / tile_bytes, 3), MOST_TILES));
     const int64_t slice = ceil_div(channels, ceil_div(channels, 128));
     const double filters = (double)round_up(p->n, panel) * (double)channels;
-    const double terms = 1.3 * POINTS * (double)squares + 120.0 * (double)ceil_div(squares, rows);
+    const double terms = 1.3 * POINTS * (double)squares + 300.0 * (double)ceil_div(squares, rows);
     Solution *s = solution_add(a, list, &cpu_winograd_family);
 
     solution_set(a, s, "block_rows", rows);
