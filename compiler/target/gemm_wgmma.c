@@ -83,19 +83,19 @@ static double cost(const Machine *m, const Kernel *k, const Choice *c, double by
     /* After the wait, a block takes in its rows of `a` and what did not fit of `b`. */
     const double a_bytes = slabs * c->m * TMA_ROW_BYTES, b_bytes = late * c->n * TMA_ROW_BYTES;
     const double intake = waves * (a_bytes * (p->im2col.spatial ? 2.6 : 1) + b_bytes) / 260e3;
-    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 20e6 +
+    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 30e6 +
                            blocks * slabs * c->n * TMA_ROW_BYTES / 16e6;
     const double refills = (slabs / c->stages - 1) * 0.55;
     const double exchanges =
-        (c->split > 1 ? c->m * c->n * 1.8e-4 : 0) + (c->multicast > 1 ? 0.3 : 0);
+        (c->split > 1 ? 0.2 + c->m * c->n * 1.5e-4 : 0) + (c->multicast > 1 ? 0.25 : 0);
     const double crowding =
         blocks * 7e-4 + shared_bytes(c) * 3.8e-6 + (shares ? 0 : 1.4 * (waves - 1));
     const double least =
-        fmax(1.1 * bytes / m->bytes_per_us, 1.4 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m * c->n /
-                                                (m->flops_per_us / m->processors));
+        fmax(1.1 * bytes / m->bytes_per_us, 1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m *
+                                                c->n / (m->flops_per_us / m->processors));
+    const double latency = intake + from_l2 + refills + exchanges + crowding;
 
-    return 1.1 + fmax(intake + from_l2 + refills + exchanges + crowding, least + 1) +
-           (c->padded ? 0.01 : 0);
+    return 1.0 + fmax(latency, least) + 0.2 * fmin(latency, least) + (c->padded ? 0.01 : 0);
 }
 
 static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, double bytes,
