@@ -1,5 +1,5 @@
 /* What a source may ask of the compiler. Each limit is far above real use, and bounds the time,
- * memory or stack that a hostile file can take. docs/language.md lists them. */
+ * memory or stack that a hostile file can take. docs/limits.md lists them. */
 #ifndef INGOT_LANG_BOUNDS_H
 #define INGOT_LANG_BOUNDS_H
 

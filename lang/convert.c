@@ -3,6 +3,7 @@
 #include "graph/evaluate.h"
 #include "lang/interp.h"
 
+#include <math.h>
 #include <string.h>
 
 void value_refuse(Interp *in, Value v, const char *what, const char *wanted)
@@ -86,6 +87,8 @@ bool value_to_truth(Interp *in, Value v)
 int64_t value_to_int(Interp *in, Value v, const char *what)
 {
     v = known_scalar(in, v, what);
+    if (v.kind == VALUE_FLOAT && fabs(v.real) < 0x1p53 && v.real == floor(v.real))
+        return (int64_t)v.real;
     if (v.kind != VALUE_INT && v.kind != VALUE_BOOL)
         value_refuse(in, v, what, "an integer");
     return v.integer;

@@ -20,8 +20,9 @@
 /* Where an operand may start, ".5" is a number; after one, it is a segment of a path. */
 %s BEFORE_OPERAND
 
-blank    [ \t\r\f]
-comment  #[^\n]*
+blank    [ \t\f]
+comment  #[^\r\n]*
+eol      [\r\n]
 digits   [0-9]+(_[0-9]+)*
 exponent [eE][-+]?[0-9]+
 name     [A-Za-z_][A-Za-z0-9_]*
@@ -36,7 +37,7 @@ string   \"([^"\\\n]|\\.)*\"|'([^'\\\n]|\\.)*'
 %}
 
 {blank}+|{comment}             ;
-\n({blank}|\n|{comment})*      { if (token_ends_line(p)) return TOKEN_NEWLINE; }
+{eol}({blank}|{eol}|{comment})* { if (token_ends_line(p)) return TOKEN_NEWLINE; }
 ";"                            return TOKEN_NEWLINE;
 
 "builtin"                      return DECLARATION(TOKEN_BUILTIN);

@@ -152,6 +152,7 @@ def test_config_and_defines(compiler):
     "source",
     [
         "\ufeffentry main(x: f32[2]) -> (y) {\r\n\treturn x + 1 # é\r\n}",
+        "# a\rentry main(x: f32[4 * 0.5]) -> y { \ry = x + 1 \rreturn y\r}",
         "entry main(x: f32[2]) -> y { one = 1; return x + one }  # no last newline",
         "entry main(\n  x: f32[2],\n)\n  -> (y)\n{\n  y = x\n    # more\n    + 1\n  return y\n}\n",
         "entry main(x: f32[2]) -> (y) {\n if false { return x }\n else { return x +\n 1 }\n}",

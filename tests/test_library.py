@@ -9,10 +9,6 @@ import torch
 from numpy.testing import assert_allclose
 from torch.nn import functional
 
-pytestmark = pytest.mark.parametrize(
-    "target", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
-
 TYPES = {"float32": "f32", "float64": "f64", "int64": "i64", "int32": "i32", "bool": "bool"}
 
 
@@ -20,7 +16,7 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def compare(target, table, inputs, weights=None):
+def compare(compiler, table, inputs, weights=None):
     """A row of the table is `ours => theirs`, or one expression that PyTorch reads as it is."""
     rows = [re.split(r"\s+=> ", row) for row in re.split(r"\n\s*(?![\s=])", table.strip())]
     ports = ", ".join(f"{name}: {TYPES[x.dtype.name]}{list(x.shape)}" for name, x in inputs.items())
@@ -30,7 +26,7 @@ def compare(target, table, inputs, weights=None):
         + ",\n".join(row[0] for row in rows)
         + "\n}"
     )
-    outputs = target.run(source, inputs, weights=weights)
+    outputs = compiler.run(source, inputs, weights=weights)
     tensors = {**inputs, **{key.replace(".", "_"): x for key, x in (weights or {}).items()}}
     names = {**vars(torch), **vars(functional), "np": np, "F": functional, "torch": torch}
     names["sdpa"] = functools.partial(functional.scaled_dot_product_attention, enable_gqa=True)
@@ -41,7 +37,7 @@ def compare(target, table, inputs, weights=None):
         assert_allclose(actual, expected, rtol=2e-5, atol=2e-5, err_msg=row[0])
 
 
-def test_functions_of_each_element(target):
+def test_functions_of_each_element(hardware):
     names = """abs floor ceil round trunc sign exp expm1 exp2 sin cos tan tanh erf atan sinh cosh
         asinh square reciprocal relu relu6 leaky_relu elu sigmoid silu softplus mish hardsigmoid
         hardswish gelu"""
@@ -61,10 +57,10 @@ def test_functions_of_each_element(target):
     x = np.concatenate([3 * normal(0, 12), np.float32([0.5, 1.5, -2.5, 7])])
     u = np.linspace(0.05, 0.95, 16, dtype=np.float32)
     a, b = np.int64([11, -11, 11, -11, 8]), np.int64([4, 4, -4, -4, -2])
-    compare(target, table, {"x": x, "u": u, "a": a, "b": b})
+    compare(hardware, table, {"x": x, "u": u, "a": a, "b": b})
 
 
-def test_shapes_and_indices(target):
+def test_shapes_and_indices(hardware):
     table = """
         x.reshape(4, -1).T
         transpose(x, 0, -1)
@@ -97,10 +93,10 @@ def test_shapes_and_indices(target):
         scatter(x[0], 1, i, x[1, :2, :2])
         scatter_add(x[0], 0, i, x[1, :2, :2])
         bitcast(x, i32) => x.view(int32)"""
-    compare(target, table, {"x": normal(0, 2, 3, 4), "i": np.int64([[2, 0], [2, 1]])})
+    compare(hardware, table, {"x": normal(0, 2, 3, 4), "i": np.int64([[2, 0], [2, 1]])})
 
 
-def test_reductions_and_products(target):
+def test_reductions_and_products(hardware):
     table = """
         sum(x) + mean(x) + max(x) + min(x) + norm(x)
         sum(x, [0, 2]) + prod(x, 0)[:, 0] + mean(x, [0, -1])
@@ -130,10 +126,10 @@ def test_reductions_and_products(target):
         einsum("bik,kj,bil->jl", x, m, x)
         outer(m[0], m[1])"""
     ties = np.float32([[1, 3, 3, 0, 0], [2, 2, 2, 2, 2]])
-    compare(target, table, {"x": normal(0, 2, 3, 4), "m": normal(1, 4, 5), "ties": ties})
+    compare(hardware, table, {"x": normal(0, 2, 3, 4), "m": normal(1, 4, 5), "ties": ties})
 
 
-def test_layers_read_their_weights(target):
+def test_layers_read_their_weights(hardware):
     table = """
         linear(weights.a, x, 5) => linear(x, a_weight, a_bias)
         linear(weights.b, x) => linear(x, b_weight)
@@ -153,10 +149,10 @@ def test_layers_read_their_weights(target):
     weights = {name: normal(n, *shape) for n, (name, shape) in enumerate(shapes.items())}
     weights["n.running_var"] = np.float32([0.5, 1, 2, 3])
     weights["codes"] = np.arange(16, dtype=np.uint8).reshape(4, 4)
-    compare(target, table, {"x": normal(20, 2, 4, 4), "ids": np.int64([4, 0])}, weights)
+    compare(hardware, table, {"x": normal(20, 2, 4, 4), "ids": np.int64([4, 0])}, weights)
 
 
-def test_attention(target):
+def test_attention(hardware):
     table = """
         scaled_dot_product_attention(q, k, v) => sdpa(q, k, v)
         scaled_dot_product_attention(q, k, v, is_causal = true, scale = 0.3)
@@ -170,10 +166,10 @@ def test_attention(target):
     inputs = {"q": normal(0, 2, 4, 3, 8), "k": normal(1, 2, 2, 5, 8), "v": normal(2, 2, 2, 5, 6)}
     inputs |= {"bias": normal(3, 3, 5), "seen": np.array([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]], bool)}
     inputs["turns"] = np.float32(np.arange(4)[:, None, None] * 10000 ** (-np.arange(4) / 4))
-    compare(target, table, inputs)
+    compare(hardware, table, inputs)
 
 
-def test_convolution(target):
+def test_convolution(hardware):
     table = """
         conv(x, w, b, 2, 1) => conv2d(x, w, b, 2, 1)
         conv(x, w[:, :2], none, [1, 2], [2, 0], [2, 1], 2)
@@ -188,11 +184,11 @@ def test_convolution(target):
         conv_transpose(x[:, :, 0], w[..., 0], b, 2)
             => conv_transpose1d(x[:, :, 0], w[..., 0], b, 2)"""
     compare(
-        target, table, {"x": normal(0, 2, 4, 7, 6), "w": normal(1, 4, 4, 3, 2), "b": normal(2, 4)}
+        hardware, table, {"x": normal(0, 2, 4, 7, 6), "w": normal(1, 4, 4, 3, 2), "b": normal(2, 4)}
     )
 
 
-def test_pooling_and_resizing(target):
+def test_pooling_and_resizing(hardware):
     table = """
         max_pool2d(x, 2)
         max_pool2d(x, 3, 2, 1)
@@ -211,12 +207,12 @@ def test_pooling_and_resizing(target):
         interpolate(x, scale_factor = 1.5, mode = "bilinear", align_corners = True)
         interpolate(x, [9, 5], mode = "bicubic")
         pixel_shuffle(x, 2)"""
-    compare(target, table, {"x": normal(0, 2, 4, 7, 6)})
+    compare(hardware, table, {"x": normal(0, 2, 4, 7, 6)})
 
 
-def test_random_bits_are_splitmix64(target):
+def test_random_bits_are_splitmix64(hardware):
     source = "entry main(seed: i64) -> (bits) { return random_bits(seed, arange(3)) }"
-    bits = target.run(source, {"seed": np.int64(0)})["bits"]
+    bits = hardware.run(source, {"seed": np.int64(0)})["bits"]
     assert bits.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
 
 
@@ -231,11 +227,11 @@ def test_random_bits_are_splitmix64(target):
         ("top_k = 3, top_p = tensor(0.75)", np.array([0, 4, 0, 3]) / 7),
     ],
 )
-def test_samples_follow_their_distribution(target, options, shares):
+def test_samples_follow_their_distribution(hardware, options, shares):
     source = f"""entry main(p: f32[4], seeds: i64[20000]) -> (ids) {{
         return sample(broadcast_to(log(p), [20000, 4]), seeds, {options})
     }}"""
     inputs = {"p": np.float32([0.1, 0.4, 0.2, 0.3]), "seeds": np.arange(20000)}
-    seen = np.bincount(target.run(source, inputs)["ids"], minlength=4) / 20000
+    seen = np.bincount(hardware.run(source, inputs)["ids"], minlength=4) / 20000
     assert_allclose(seen, shares, atol=0.012)  # 3.4 standard deviations
     assert ((seen == 0) == (np.array(shares) == 0)).all()

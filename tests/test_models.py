@@ -20,9 +20,6 @@ DECODER = {**SIZES, "vocab_size": 50, "num_key_value_heads": 2, "pad_token_id": 
 DECODER |= {"bos_token_id": None, "eos_token_id": None}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-ON_HARDWARE = pytest.mark.parametrize(
-    "target", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @pytest.fixture(autouse=True)
@@ -83,10 +80,9 @@ def greedy(model, prompt, count):
     return ids[len(prompt) :]
 
 
-@ON_HARDWARE
-def test_bert_of_awkward_sizes_with_old_names(target):
+def test_bert_of_awkward_sizes_with_old_names(hardware):
     sizes = {**SIZES, "hidden_size": 100, "num_attention_heads": 5, "vocab_size": 50}
-    model, folder = tiny(target, "BertModel", **sizes, hidden_act="relu", layer_norm_eps=0.01)
+    model, folder = tiny(hardware, "BertModel", **sizes, hidden_act="relu", layer_norm_eps=0.01)
     renamed = {
         "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x
         for name, x in load_file(folder / "model.safetensors").items()
@@ -94,7 +90,7 @@ def test_bert_of_awkward_sizes_with_old_names(target):
     save_file(renamed, folder / "model.safetensors")
     inputs = {"input_ids": np.arange(57).reshape(3, 19) % 50}
     inputs["attention_mask"] = np.int64(np.arange(19) < [[19], [7], [1]])
-    hidden = target.run(MODELS / "bert.ingot", inputs, *defines(B=3, T=19), weights=folder)[
+    hidden = hardware.run(MODELS / "bert.ingot", inputs, *defines(B=3, T=19), weights=folder)[
         "hidden"
     ]
     expected = model(**{name: torch.tensor(x) for name, x in inputs.items()}).last_hidden_state
@@ -127,10 +123,9 @@ def tiny_decoder(compiler, family):
 @pytest.mark.parametrize(
     "family", [*map(slow, ["qwen2", "mistral"]), "llama", "gpt2", "mixtral", "olmoe"]
 )
-@ON_HARDWARE
-def test_decoders_prefill_in_chunks_and_then_decode(target, family):
-    source, model, folder = tiny_decoder(target, family)
-    call = Decoder(target.build(source, *defines(B=2, T=5, CONTEXT=9), weights=folder))
+def test_decoders_prefill_in_chunks_and_then_decode(hardware, family):
+    source, model, folder = tiny_decoder(hardware, family)
+    call = Decoder(hardware.build(source, *defines(B=2, T=5, CONTEXT=9), weights=folder))
     a, b = [3, 1, 4, 15, 9, 26, 5, 35], [27, 18, 2, 8]
     steps = [
         (call("prefill", input_ids=[a[:5], [*b[:2], -1, 99, 0]], length=[5, 2]), 5, 2),
@@ -142,19 +137,17 @@ def test_decoders_prefill_in_chunks_and_then_decode(target, family):
 
 
 @pytest.mark.slow
-@ON_HARDWARE
 @pytest.mark.parametrize("family", ["mixtral", "olmoe"])
-def test_no_token_is_dropped_when_all_pick_the_same_experts(target, family):
-    source, model, folder = tiny_decoder(target, family)
+def test_no_token_is_dropped_when_all_pick_the_same_experts(hardware, family):
+    source, model, folder = tiny_decoder(hardware, family)
     inputs = {"input_ids": np.full((2, 100), 7), "length": np.int64([100, 61])}
-    outputs = target.run(source, inputs, *defines(B=2, T=100), weights=folder)
+    outputs = hardware.run(source, inputs, *defines(B=2, T=100), weights=folder)
     assert relative_error(outputs["logits"], last_logits(model, [7] * 100, [7] * 61)) < 1e-5
 
 
-@ON_HARDWARE
-def test_generation_restarts_and_a_full_cache(target):
-    source, model, folder = tiny_decoder(target, "llama")
-    call = Decoder(target.build(source, *defines(B=2, T=3, CONTEXT=8), weights=folder))
+def test_generation_restarts_and_a_full_cache(hardware):
+    source, model, folder = tiny_decoder(hardware, "llama")
+    call = Decoder(hardware.build(source, *defines(B=2, T=3, CONTEXT=8), weights=folder))
     call("prefill", input_ids=[[3, 1, 4], [7, 0, 0]], length=[3, 1])
     call("begin", input_ids=[15, 9], seed=[0, 0])
     call("generate", "--repeat", 5)
@@ -221,13 +214,12 @@ CLASSIFIERS = {
 
 
 @pytest.mark.parametrize("variant", ["bottleneck", "vit", *map(slow, ["basic", "resized"])])
-@ON_HARDWARE
-def test_image_classifiers(target, variant):
+def test_image_classifiers(hardware, variant):
     source, family, settings, options = CLASSIFIERS[variant]
-    model, folder = tiny(target, f"{family}ForImageClassification", **settings)
+    model, folder = tiny(hardware, f"{family}ForImageClassification", **settings)
     pixels = torch.randn(2, 3, 30, 30)
     inputs = {"pixel_values": pixels.numpy()}
-    outputs = target.run(MODELS / f"{source}.ingot", inputs, *defines(B=2, S=30), weights=folder)
+    outputs = hardware.run(MODELS / f"{source}.ingot", inputs, *defines(B=2, S=30), weights=folder)
     assert relative_error(outputs["logits"], model(pixels, **options).logits.numpy()) < 1e-5
 
 

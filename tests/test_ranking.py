@@ -31,7 +31,7 @@ def normalized_entropy(p, y, w):
 
 
 @pytest.mark.parametrize("bound", ["none", "5"])
-def test_segment_operations(target, bound):
+def test_segment_operations(hardware, bound):
     source = f"""
     entry main(x: f32[14], n: i32[6]) -> (sums, means, tops, shares, order, ids, offsets, back) {{
         return segment_sum(stack([x, 2 * x], 1), n, {bound}), segment_mean(x, n, {bound}),
@@ -52,7 +52,7 @@ def test_segment_operations(target, bound):
         "offsets": [0, 0, 3, 3, 8, 12],
         "back": [*x[:12], -1, -1],
     }
-    for name, value in target.run(source, {"x": x, "n": lengths}).items():
+    for name, value in hardware.run(source, {"x": x, "n": lengths}).items():
         assert_allclose(value, expected[name], rtol=1e-5, atol=1e-6, err_msg=name)
 
 
@@ -157,7 +157,7 @@ def test_metrics_rank_predictions_exactly_when_storage_is_narrow(compiler):
     assert abs(outputs["gauc"] - np.mean(areas)) < 1e-6
 
 
-def test_metrics_of_a_batch(target):
+def test_metrics_of_a_batch(hardware):
     source = """
     entry main(p: f32[300], y: f32[300], w: f32[300], keys: i64[300])
         -> (area, loss, ne, few, many) {
@@ -178,7 +178,7 @@ def test_metrics_of_a_batch(target):
         "many": [*keyed, np.nan],
     }
     inputs = {"p": p, "y": y, "w": w, "keys": keys}
-    for name, value in target.run(source, inputs, "--dtype", "f16").items():
+    for name, value in hardware.run(source, inputs, "--dtype", "f16").items():
         assert_allclose(value, expected[name], atol=1e-6, rtol=0, err_msg=name)
 
 
