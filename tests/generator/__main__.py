@@ -26,6 +26,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--plan", action="store_true", help="only plan: no kernel is compiled")
     parser.add_argument("--quick", action="store_true", help="compile C without optimising it")
+    parser.add_argument("--fused", action="store_true", help="leave out the run without fusion")
+    parser.add_argument("--verbose", action="store_true", help="report each batch as it ends")
     parser.add_argument("--show", action="store_true", help="print the models instead")
     return parser.parse_args()
 
@@ -40,9 +42,13 @@ def run_batch(options: argparse.Namespace, first: int, deadline: float) -> tuple
         if options.quick:
             compiler.env["CC"] = str(Path(__file__).with_name("quick-cc"))
         campaign = Campaign(compiler, "plan" if options.plan else "check", deadline)
+        if options.fused:
+            campaign.fusions = ((),)
         campaign.run(range(first, min(first + options.batch, options.first + options.count)))
     for failure in campaign.failures:
         print(failure, flush=True)
+    if options.verbose:
+        print(f"# from seed {first}: {campaign.passed} passed\n", end="", flush=True)
     return campaign.passed, len(campaign.failures)
 
 

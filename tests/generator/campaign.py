@@ -40,6 +40,7 @@ class Campaign:
     compiler: Compiler
     command: str = "check"  # or "plan", which finds only the compiler's own failures, but is quick
     deadline: float = float("inf")  # by time.monotonic; shrinking stops there
+    fusions: tuple[tuple[str, ...], ...] = ((), ("--no-fusion",))
     passed: int = 0
     failures: list[Failure] = field(default_factory=list)
 
@@ -87,12 +88,12 @@ class Campaign:
         return failure
 
     def run(self, seeds: range) -> None:
-        """One batch, with and without fusion. Its first seed chooses its flags."""
+        """One batch, under each of the `fusions`. Its first seed chooses its flags."""
         rng = random.Random(seeds.start)
         flags = (*self.compiler.flags, "--random-weights", "--guard")
         flags += rng.choice(STORAGE) + rng.choice(QUANTIZE)
         models = [generate(seed) for seed in seeds]
-        for fusion in ((), ("--no-fusion",)):
+        for fusion in self.fusions:
             models = self.sift(models, ("plan", *flags, *fusion))
             if self.command == "check":
                 models = self.sift(models, ("check", *flags, *fusion, "--repeat", "2"))
