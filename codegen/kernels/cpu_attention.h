@@ -14,7 +14,7 @@ typedef struct {
     float *queries; /* [size][PANEL], scaled */
     float *scores;  /* [block_keys][PANEL]; block_keys is a multiple of TILE_ROWS */
     float *values;  /* [value_size][PANEL] */
-    float peaks[PANEL], totals[PANEL];
+    ALIGNED float peaks[PANEL], totals[PANEL];
     float fades[PANEL]; /* the factors by which the last block shrank earlier weights */
 } AttentionSpace;
 
@@ -25,6 +25,9 @@ CPU_INLINE void attention_scores(const Attention *a, AttentionSpace *s, int64_t 
     for (int64_t key = keys; key % TILE_ROWS; key++)
         s->table[key] = s->table[0];
     for (int64_t key = 0; key < keys; key += TILE_ROWS) {
+        for (int64_t next = key + TILE_ROWS; next < lesser(key + 2 * TILE_ROWS, keys); next++)
+            for (int64_t i = 0; i < a->size; i += CACHE_LINE / sizeof(float))
+                prefetch_near((const float *)s->table[next] + i, 0);
         t.a = s->table + key;
         t.sums = s->scores + key * PANEL;
         multiply_6(&t);
@@ -74,7 +77,7 @@ CPU_FUNCTION void attention_values(const Attention *a, AttentionSpace *s, int64_
 {
     for (int64_t done = 0; done < a->value_size; done += TILE_ROWS) {
         const int64_t first = lesser(done, a->value_size - TILE_ROWS);
-        float tile[TILE_ROWS * PANEL];
+        ALIGNED float tile[TILE_ROWS * PANEL];
         Registers sums;
 
         tile_clear(sums, TILE_ROWS);
@@ -113,11 +116,13 @@ CPU_INLINE void attention_start(const Attention *a, const Call *call, AttentionS
 CPU_INLINE void attention_finish(const Attention *a, const Call *call, AttentionSpace *s,
                                  Rows queries)
 {
+    for (int c = 0; c < PANEL; c++)
+        s->totals[c] = softmax_inverse(s->totals[c]);
     for (int64_t i = 0; i < a->value_size; i++) {
-        float *restrict row = s->values + i * PANEL;
+        Vector *row = (Vector *)(s->values + i * PANEL);
 
-        for (int c = 0; c < PANEL; c++)
-            row[c] = softmax_divide(row[c], s->totals[c]);
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            row[v] *= ((const Vector *)s->totals)[v];
         s->table[i] = row;
     }
     transpose(s->rows, a->value_size, s->table, a->value_size, 0, queries.count);

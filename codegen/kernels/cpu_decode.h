@@ -159,9 +159,10 @@ CPU_INLINE void decode_query(const Attention *a, const Call *call, const DecodeS
     }
     for (int64_t h = 0; h < heads; h++) {
         float *values = s->values + h * a->value_size;
+        const float inverse = softmax_inverse(s->softmaxes[h].total);
 
         for (int64_t i = 0; i < a->value_size; i++)
-            values[i] = softmax_divide(values[i], s->softmaxes[h].total);
+            values[i] *= inverse;
         a->store(call, decode_head(query, h), values);
     }
 }

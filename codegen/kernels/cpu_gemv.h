@@ -196,7 +196,7 @@ CPU_FUNCTION void cpu_gemv(const Gemv *g, const Call *call)
     const Weights *w = &g->weights;
     const int64_t planes = g->m * g->planes;
     Scratch scratch = call->scratch;
-    Vector sums[GEMV_ROWS * PANEL_VECTORS];
+    ALIGNED Vector sums[GEMV_ROWS * PANEL_VECTORS];
     const void *table[GEMV_ROWS];
     GemvRows x;
 

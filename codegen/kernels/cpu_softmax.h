@@ -66,9 +66,9 @@ CPU_INLINE float softmax_weight(float score, float origin)
 }
 
 /* A query that saw no key gives zeros. */
-CPU_INLINE float softmax_divide(float value, float total)
+CPU_INLINE float softmax_inverse(float total)
 {
-    return pick_f32(total == 0.0F, 0.0F, value / total);
+    return pick_f32(total == 0.0F, 0.0F, 1.0F / total);
 }
 
 #endif

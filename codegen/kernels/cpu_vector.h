@@ -21,6 +21,9 @@ typedef int32_t Integers VECTOR_OF(int32_t, VECTOR_FLOATS);
 typedef uint16_t Halves VECTOR_OF(uint16_t, VECTOR_FLOATS);
 typedef int16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
 
+/* For arrays on the stack, whose vectors would otherwise straddle cache lines. */
+#define ALIGNED _Alignas(VECTOR_FLOATS * sizeof(float))
+
 enum { PANEL_VECTORS = PANEL / VECTOR_FLOATS };
 
 /* sum + x * y. Compilers rename the sums of an unrolled loop until they no longer fit the
@@ -134,17 +137,24 @@ CPU_INLINE void prefetch_far(const void *base, int64_t bytes)
     __builtin_prefetch(beyond(base, bytes), 0, 2);
 }
 
+/* Four of the eight elements of `a` and `b`. */
+#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t VECTOR_OF(int32_t, 4)){__VA_ARGS__})
+#endif
+
 CPU_INLINE void transpose_quads(float *to, int64_t stride, Quad a, Quad b, Quad c, Quad d)
 {
-    const Quad ab_low = {a[0], b[0], a[1], b[1]};
-    const Quad ab_high = {a[2], b[2], a[3], b[3]};
-    const Quad cd_low = {c[0], d[0], c[1], d[1]};
-    const Quad cd_high = {c[2], d[2], c[3], d[3]};
+    const Quad ab_low = SHUFFLE(a, b, 0, 4, 1, 5);
+    const Quad ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
+    const Quad cd_low = SHUFFLE(c, d, 0, 4, 1, 5);
+    const Quad cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
 
-    *(Quad *)to = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-    *(Quad *)(to + stride) = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-    *(Quad *)(to + 2 * stride) = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-    *(Quad *)(to + 3 * stride) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+    *(Quad *)to = SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
+    *(Quad *)(to + stride) = SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
+    *(Quad *)(to + 2 * stride) = SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+    *(Quad *)(to + 3 * stride) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
 }
 
 /* to[j * stride + i] = rows[i][skip + j], for i below `count` and j below `length`. */

@@ -135,7 +135,7 @@ CPU_INLINE void winograd_input(const Winograd *w, const char *input, Corner c, f
         }
     }
     for (int64_t v = 0; v < w->channels / VECTOR_FLOATS; v++) {
-        Vector half_done[POINTS][POINTS];
+        ALIGNED Vector half_done[POINTS][POINTS];
 
         for (int i = 0; i < POINTS; i++) {
             Vector row[POINTS];
@@ -207,10 +207,10 @@ CPU_INLINE void winograd_output(const Winograd *w, const Call *call, const Winog
                                 const float *sums, Corner c, int64_t panel)
 {
     const int64_t step = s->sum_stride / VECTOR_FLOATS;
-    Vector outputs[SQUARE][SQUARE * PANEL_VECTORS];
+    ALIGNED Vector outputs[SQUARE][SQUARE * PANEL_VECTORS];
 
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        Vector half_done[SQUARE * POINTS];
+        ALIGNED Vector half_done[SQUARE * POINTS];
 
         for (int j = 0; j < POINTS; j++)
             interpolate(half_done + j, POINTS, (const Vector *)sums + j * step + v, POINTS * step);
