@@ -288,25 +288,42 @@ def host_to_device_bytes_per_s():
     return size.value / min(seconds)
 
 
+WIDE = """
+entry step(x: f32[1, 2048], chosen: i64[1, 8]) -> (y) {
+    gate = expert_linear(x[:, none], param(weights.gate, [64, 1024, 2048]), chosen)
+    up = expert_linear(x[:, none], param(weights.up, [64, 1024, 2048]), chosen)
+    return sum(expert_linear(relu(gate) * up, param(weights.down, [64, 2048, 1024]), chosen), 1)
+}
+"""
+
+
 @pytest.mark.slow
 def test_the_tier_keeps_its_speed_under_skewed_routing(gpu, tmp_path):
-    """Two layers of OLMoE, on tokens of Zipf's law. The profile comes from other draws."""
-    expert_bytes, profile = 3 * 2048 * 1024 * 2, tmp_path / "p.json"
-    sizes = ("-DLAYERS=2", "-DVOCAB=1024", "-DT=16", "--dtype=bf16")
+    """A layer of OLMoE's size, routed by Zipf's law. The profile comes from other draws."""
+    expert_bytes, calls, profile = 3 * 2048 * 1024 * 2, 100, tmp_path / "p.json"
+    x, chances = (
+        np.ones((1, 2048), np.float32),
+        1 / np.random.default_rng(0).permutation(range(1, 65)),
+    )
 
-    def decode(seed, *flags):
-        with ingot.load(gpu.build(MODELS / "moe.ingot", *sizes, *flags).folder) as model:
-            tokens = iter(np.random.default_rng(seed).zipf(2, 200) % 1024)
-            seconds = timeit.timeit(lambda: model.decode([next(tokens)]), number=200) / 200
+    def run(seed, resident, *flags):
+        draw = np.random.default_rng(seed).choice
+        routes = iter(
+            [draw(64, (1, 8), replace=False, p=chances / chances.sum()) for _ in range(calls)]
+        )
+        program = gpu.build(
+            WIDE, "--dtype=bf16", "--expert-budget", resident * expert_bytes, *flags
+        )
+        with ingot.load(program.folder) as model:
+            seconds = timeit.timeit(lambda: model.step(x, next(routes)), number=calls) / calls
             uses = model.expert_uses()
-        print(f"budget {flags[1]}: {seconds * 1e6:.0f} us, {uses.hit_rate:.1%} hits")
+        print(f"{resident} resident: {seconds * 1e6:.0f} us, {uses.hit_rate:.1%} hits")
         return seconds, uses
 
-    cold_s, uses = decode(0, "--expert-budget", 0)
-    uses.save(profile)
-    quarter = ("--expert-budget", 32 * expert_bytes)
-    unprofiled_s, _ = decode(1, *quarter)
-    profiled_s, _ = decode(1, *quarter, "--expert-profile", profile)
-    streamed, copied = 2 * 8 * expert_bytes / cold_s, host_to_device_bytes_per_s()
+    cold_s, uses = run(1, 0)
+    streamed, copied = 8 * expert_bytes / cold_s, host_to_device_bytes_per_s()
     print(f"cold experts stream at {streamed / 1e9:.1f} GB/s, and a copy at {copied / 1e9:.1f}")
+    uses.save(profile)
+    unprofiled_s, _ = run(2, 16)
+    profiled_s, _ = run(2, 16, "--expert-profile", profile)
     assert profiled_s < unprofiled_s and streamed >= 0.7 * copied
