@@ -142,18 +142,19 @@ def test_bad_lengths_leave_the_running_gauc_as_it_was(compiler):
 
 
 def test_metrics_rank_predictions_exactly_when_storage_is_narrow(compiler):
-    source = """entry main(x: f32[600, 8], y: f32[600], n: i32[3]) -> (p, gauc) {
+    source = """entry main(x: f32[600, 8], y: f32[600], w: f32[600], n: i32[3]) -> (p, gauc) {
         p = sigmoid(linear(weights.a, x, 1)[:, 0] / 999)
-        return p, gauc(gauc_terms(p, y, 1, n, 200))
+        return p, gauc(gauc_terms(p, y, w, n, 200))
     }"""
     rng = np.random.default_rng(0)
     inputs = {
         "x": f32(rng.random((600, 8))),
         "y": f32(rng.random(600) < 0.5),
+        "w": f32(rng.random(600)),
         "n": np.int32([200] * 3),
     }
     outputs = compiler.run(source, inputs, "--dtype", "f16")
-    areas = session_aucs(outputs["p"], inputs["y"], np.ones(600), inputs["n"])
+    areas = session_aucs(outputs["p"], inputs["y"], inputs["w"], inputs["n"])
     assert abs(outputs["gauc"] - np.mean(areas)) < 1e-6
 
 
