@@ -191,8 +191,8 @@ def test_the_cpu_counts_uses_apart_from_the_state(compiler):
 
 
 def test_check_follows_both_kinds_of_placement(device, scattered):
-    assert "ok:" in device.check(SOURCE, *F16, *scattered, "--devices", "0:1M,0:1M", "--entry", "few",
-                                 inputs=INPUTS["few"], weights=WEIGHTS)  # fmt: skip
+    flags = (*F16, *scattered, "--devices", "0:1M,0:1M", "--entry", "few")
+    assert "ok:" in device.check(SOURCE, *flags, inputs=INPUTS["few"], weights=WEIGHTS)
 
 
 # Several devices.

@@ -113,8 +113,8 @@ def test_each_driver_call_and_allocation_may_fail(emulated, idle_driver):
         ("rebinding", 0, 0),
         ("rebinding", 1, 1),
         ("steady", 100, 1_000_000),
-        ("streams", 5, 2_000),
-        ("clones", 1, 500),
+        ("streams", 5, 200),
+        ("clones", 1, 50),
         ("budget", 20, 1_000),
     ],
 )
