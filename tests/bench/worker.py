@@ -80,7 +80,7 @@ class Worker:
         from bench.rivals import Rivals
 
         self.rivals = Rivals(self.workload, self.options.target)
-        self.reference = self.rivals.reference()
+        self.reference = self.rivals.reference(self.folder.parent / "lock")
         self.compare("eager", self.rivals.prepare("eager"))
         return self.rivals.save_weights(self.folder / "model.safetensors")
 
