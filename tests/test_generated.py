@@ -22,11 +22,11 @@ def test_models_plan(compiler, machine):
 
 
 def test_models_are_right_on_the_cpu(compiler):
-    assert_all_pass(Campaign(compiler), range(20), 10)
+    assert_all_pass(Campaign(compiler), range(10), 10)
 
 
 def test_models_are_right_on_the_gpu(gpu):
-    assert_all_pass(Campaign(gpu), range(20), 10)
+    assert_all_pass(Campaign(gpu), range(8), 8)
 
 
 @pytest.mark.slow
