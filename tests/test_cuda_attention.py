@@ -34,8 +34,8 @@ DECODE = {"heads": 6, "batch": 3}
 CASES = {
     "encoder": Case(SPLIT + "splits=1", 19, 197, 32, batch=2, mask="keys", output="f16"),
     "two row tiles": Case(SPLIT + "tile_rows=32 splits=2", 41, 150, 24, 40, mask="all", bias=True),
-    "decode": Case(SPLIT + "splits=8 eager=1", 1, 700, **DECODE, length=(513, 0, 700)),
-    "long decode": Case(SPLIT + "splits=1 eager=0", 1, 900, 128, **DECODE, length=(1, 899, 300)),
+    "decode": Case(SPLIT + "splits=8", 1, 700, **DECODE, length=(513, 0, 700)),
+    "long decode": Case(SPLIT + "splits=1", 1, 900, 128, **DECODE, length=(1, 899, 300)),
     "wide decode": Case(SPLIT + "splits=4", 3, 300, 256, kv_heads=1, length=(140,), offset=(137,)),
     "prefill": Case(
         TILED + "warpgroups=1 warps=8", 70, 200, heads=4, batch=2, length=(190, 33),

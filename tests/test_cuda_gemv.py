@@ -27,12 +27,13 @@ class Case:
 
 CASES = {
     "ring wraps": Case("", 1, 45, 40008),
+    "ring almost holds": Case("ahead=2", 2, 30, 8192),
     "threads copy": Case("bulk=0", 3, 2211, 1032, "f16", norm=True, arch="sm_80"),
     "two token tiles": Case("warps=4", 13, 5403, 72, "f16"),
     "f32": Case("", 5, 1100, 100, "f32", norm=True),
     "routed": Case("early=0", 6, 410, 264, experts=5),
     "int4": Case("tile_rows=32", 1, 4500, 640, norm=True, bits=4, group=128),
-    "int4 zeros": Case("warps=16", 8, 70, 1120, "f16", bits=4, group=32, zeros=True),
+    "int4 zeros": Case("warps=4", 8, 70, 1120, "f16", bits=4, group=32, zeros=True),
     "digits": Case("digits=1", 1, 4500, 1280, norm=True, bits=4, group=128),
     "digits zeros": Case("digits=1", 2, 77, 9472, "f16", bits=4, group=96, zeros=True),
     "digits routed": Case("digits=1", 3, 40, 512, bits=4, experts=4),

@@ -3,9 +3,6 @@
 // dealt out, `warp_keys` at a time, to its warps and to the `splits` blocks of its cluster.
 // Operands go from global memory straight to registers, all requested at once; shared memory only
 // carries the partial results.
-//
-// When `eager`, a warp requests its first keys without waiting to learn the length, and asks L2 for
-// them even before that. Those past the length never reach the result.
 #pragma once
 
 #include "attention.cuh"
@@ -112,23 +109,24 @@ struct Split {
         }
     }
 
-    // These call f(registers, address) for each of a lane's chunks of the keys below `end`.
-    template <class F>
-    INGOT_DEVICE void each_key_chunk(Index first, Index end, F f)
+    INGOT_DEVICE void load_keys(Index first, Index end)
     {
 #pragma unroll
         for (int i = 0; i < key_tiles * slabs; i++) {
             const Index key = first + i / slabs * 8 + lane / 4;
             const int chunk = i % slabs * 4 + lane % 4;
+            uint4 &to = keys[i / slabs][i % slabs];
 
-            keys[i / slabs][i % slabs] = {};
+            to = {};
             if (key < end && chunk < K::k_chunks)
-                f(keys[i / slabs][i % slabs], k.k_address(tile.batch, tile.kv_head, key, chunk));
+                to = chunk_at<K>(k.k_address(tile.batch, tile.kv_head, key, chunk));
         }
+#pragma unroll
+        for (int r = 0; r < row_tiles; r++)
+            adjustment[r].load(k, tile, 16 * r, first);
     }
 
-    template <class F>
-    INGOT_DEVICE void each_value_chunk(Index first, Index end, F f)
+    INGOT_DEVICE void load_values(Index first, Index end)
     {
 #pragma unroll
         for (int i = 0; i < key_tiles * value_slabs; i++) {
@@ -138,35 +136,13 @@ struct Split {
 
             to = {};
             if (key < end && chunk < K::v_chunks)
-                f(to, k.v_address(tile.batch, tile.kv_head, key, chunk));
+                to = chunk_at<K>(k.v_address(tile.batch, tile.kv_head, key, chunk));
         }
-    }
-
-    // L2 is where the writes of earlier kernels land, so this cannot make anything stale.
-    INGOT_DEVICE void prefetch(Index first)
-    {
-        const auto ask = [](uint4 &, const void *address) { prefetch_l2(address); };
-        each_key_chunk(first, K::keys, ask);
-        each_value_chunk(first, K::keys, ask);
-    }
-
-    INGOT_DEVICE void load_keys(Index first, Index end)
-    {
-        each_key_chunk(first, end, [](uint4 &to, const void *from) { to = chunk_at<K>(from); });
-#pragma unroll
-        for (int r = 0; r < row_tiles; r++)
-            adjustment[r].load(k, tile, 16 * r, first);
-    }
-
-    INGOT_DEVICE void load_values(Index first, Index end)
-    {
-        each_value_chunk(first, end, [](uint4 &to, const void *from) { to = chunk_at<K>(from); });
     }
 
     // Transposing word j of each lane's chunk makes a fragment whose product leaves that lane with
     // columns 2j and 2j + 1 of the same chunk.
-    INGOT_DEVICE void add_values(const uint32_t (&weights)[row_tiles][key_tiles / 2][4],
-                                 Index first, Index end)
+    INGOT_DEVICE void add_values(const uint32_t (&weights)[row_tiles][key_tiles / 2][4])
     {
 #pragma unroll
         for (int step = 0; step < key_tiles / 2; step++) {
@@ -180,9 +156,7 @@ struct Split {
                                           : j % 4 == 1 ? v.y
                                           : j % 4 == 2 ? v.z
                                                        : v.w;
-                    const bool unfilled =
-                        K::eager && first + 16 * step + 8 * half + lane / 4 >= end;
-                    b[half] = movmatrix(unfilled ? 0 : word);
+                    b[half] = movmatrix(word);
                 }
 #pragma unroll
                 for (int r = 0; r < row_tiles; r++)
@@ -217,7 +191,7 @@ struct Split {
 #pragma unroll
         for (int r = 0; r < row_tiles; r++)
             softmax[r].weigh(scores[r], weights[r], single);
-        add_values(weights, first, end);
+        add_values(weights);
         if (more)
             load_values(first + pass_keys, end);
     }
@@ -330,33 +304,23 @@ struct Split {
         }
     }
 
-    // Requests all that the first pass needs, and gives the end of the block's keys.
-    INGOT_DEVICE Index load_first(Index first)
-    {
-        if constexpr (!K::eager)
-            tile.load_bounds(k);
-        load_queries();
-        load_keys(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
-        load_values(first, K::eager ? K::keys : tile.end(K::tile_rows - 1));
-        if constexpr (K::eager)
-            tile.load_bounds(k);
-        return tile.end(K::tile_rows - 1);
-    }
-
     INGOT_DEVICE void run()
     {
         Index first = (warp * K::splits + rank) * K::warp_keys;
 
         grid_trigger();
-        if constexpr (K::eager)
-            prefetch(first);
         if constexpr (K::splits > 1)
             expect_parts();
         grid_wait();
+        tile.load_bounds(k);
+        load_queries();
+
+        const Index end = tile.end(K::tile_rows - 1);
+        load_keys(first, end);
+        load_values(first, end);
 
         // To save registers the assembler would mix the loads with the products, and so wait for
         // memory several times. Loads cannot pass the barrier, nor products a branch it must keep.
-        const Index end = load_first(first);
         uint32_t limit = end > 0 ? end : 0;
         __syncwarp();
         keep(limit);

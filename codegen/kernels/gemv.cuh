@@ -3,7 +3,8 @@
 // A block takes `block_rows` rows of the weight and streams them through a ring. When they are
 // `early` the ring fills before grid_wait(), so memory stays busy while earlier kernels finish. The
 // activations lie whole in shared memory. The warps split each stage along k. The grid may have
-// blocks to spare, which only hold their place: compiler/target/gemv.c says why.
+// blocks to spare, which have no rows: compiler/target/gemv.c says why. They still take the
+// activations, so as to hold their place until the next kernel has taken its own.
 #pragma once
 
 #include "body.cuh"
@@ -26,12 +27,14 @@ struct Gemv {
     using Floats = typename Either<is_same<Element, float>, FloatSums<K>, TensorSums<K>>::Type;
     using Sums = typename Either<K::digits, DigitSums<K>, Floats>::Type;
     static constexpr int row_blocks = (K::n + K::block_rows - 1) / K::block_rows;
+    static constexpr int rounds = (G::tiles + K::round_tiles - 1) / K::round_tiles;
+    using WarpSums = float[K::warps][K::m][K::tile_rows];
 
     struct Shared {
         typename Ring::Shared ring;
         alignas(16) typename Sums::Activations x;
         alignas(16) float results[K::m][K::block_rows];
-        float of_warps[G::tiles > 1 ? 2 : 1][K::warps][K::m][K::tile_rows];
+        WarpSums of_warps[rounds > 1 ? 2 : 1][K::round_tiles];
         uint64_t prologue[K::warps][2];
         Scales<K> scales;
     };
@@ -39,11 +42,10 @@ struct Gemv {
     const K &k;
     Shared &shared = *reinterpret_cast<Shared *>(shared_memory());
     const int lane = threadIdx.x % 32, warp = warp_index<K>();
-    const Index batch = K::batches == 1 ? 0 : blockIdx.x / row_blocks;
-    const Index first =
-        Index(K::batches == 1 ? blockIdx.x : blockIdx.x % row_blocks) * K::block_rows;
-    const int rows =
-        K::n % K::block_rows == 0 || first + K::block_rows <= K::n ? K::block_rows : K::n - first;
+    const bool spare = blockIdx.x >= K::batches * row_blocks;
+    const Index batch = K::batches == 1 || spare ? 0 : blockIdx.x / row_blocks;
+    const Index first = Index(spare ? row_blocks : blockIdx.x - batch * row_blocks) * K::block_rows;
+    const int rows = spare ? 0 : first + K::block_rows <= K::n ? K::block_rows : K::n - first;
     Ring ring{shared.ring, {rows, nullptr}};
 
     INGOT_DEVICE explicit Gemv(const K &kernel) : k(kernel) {}
@@ -51,16 +53,18 @@ struct Gemv {
     INGOT_DEVICE void find_weights()
     {
         if constexpr (K::bits == 0)
-            ring.stream.weights = reinterpret_cast<const char *>(k.b_address(batch, first, 0));
+            ring.stream.weights =
+                reinterpret_cast<const char *>(k.b_address(batch, spare ? 0 : first, 0));
         else
-            ring.stream.weights = reinterpret_cast<const char *>(k.b_codes(batch, first));
+            ring.stream.weights =
+                reinterpret_cast<const char *>(k.b_codes(batch, spare ? 0 : first));
     }
 
     // The team's part in fetching the weights.
     INGOT_DEVICE void request_weights()
     {
         if constexpr (K::bits != 0)
-            shared.scales.request(k, batch, first, rows);
+            shared.scales.request(k, batch, spare ? 0 : first, rows);
         if constexpr (!K::bulk) {
             find_weights();
             ring.fill();
@@ -145,52 +149,71 @@ struct Gemv {
         }
     }
 
+    // Hidden from the compiler, the bases keep each later address a constant offset.
     INGOT_DEVICE void add_stage(Sums &sums, uint32_t stage, int first_row, int part) const
     {
         constexpr bool ragged = G::row_bytes % K::stage_bytes != 0;
+        uint32_t first_piece = part * (K::stage_bytes / 16) + warp * G::warp_pieces;
+        uint32_t bases[G::row_tiles];
+
+#pragma unroll
+        for (int r = 0; r < G::row_tiles; r++) {
+            const int row = min(16 * r + lane % 16, int(K::tile_rows) - 1);
+            bases[r] = stage + 16 * (row * (G::pieces + 1) + warp * G::warp_pieces + lane / 16);
+        }
+        keep(first_piece);
+        keep(bases);
 #pragma unroll
         for (int own = 0; own < G::warp_pieces; own += 2) {
-            const int in_stage = warp * G::warp_pieces + own;
-            const int piece = part * (K::stage_bytes / 16) + in_stage;
+            const int left = G::row_pieces - int(first_piece) - own;
             uint32_t words[G::row_tiles][4];
 
-            if (ragged && piece >= G::row_pieces)
+            if (ragged && left <= 0)
                 break;
 #pragma unroll
             for (int r = 0; r < G::row_tiles; r++) {
-                const int row = min(16 * r + lane % 16, int(K::tile_rows) - 1);
-                ldmatrix(words[r], stage + 16 * (row * (G::pieces + 1) + in_stage + lane / 16));
-                if (G::row_pieces % 2 && piece + 1 == G::row_pieces)
+                ldmatrix(words[r], bases[r] + 16 * own);
+                if (G::row_pieces % 2 && left == 1)
                     words[r][2] = words[r][3] = 0;
             }
-            sums.add(shared.x, shared.scales, words, first_row, piece, own,
-                     ragged && piece + 2 >= G::row_pieces);
+            sums.add(shared.x, shared.scales, words,
+                     {first_row, int(first_piece), own, ragged && left <= 2});
         }
     }
 
-    // Tiles alternate between two sets of warps' sums, so one barrier a tile is enough.
+    INGOT_DEVICE void add_tile(int tile, WarpSums &out)
+    {
+        Sums sums;
+#pragma unroll 1
+        for (int part = 0; part < G::parts; part++) {
+            add_stage(sums, ring.acquire(tile * G::parts + part), tile * K::tile_rows, part);
+            ring.release(tile * G::parts + part);
+        }
+        sums.publish(out[warp]);
+    }
+
+    // The warps meet after each *round* of tiles. Rounds alternate between two sets of sums, so
+    // that one barrier is enough.
     INGOT_DEVICE void multiply()
     {
+        constexpr int round_rows = K::round_tiles * K::tile_rows;
 #pragma unroll 1
-        for (int tile = 0; tile * K::tile_rows < rows; tile++) {
-            auto &of_warps = shared.of_warps[tile % 2];
-            Sums sums;
+        for (int round = 0; round * round_rows < rows; round++) {
+            WarpSums *const tiles = shared.of_warps[rounds > 1 ? round % 2 : 0];
+            const int first_row = round * round_rows;
 
 #pragma unroll 1
-            for (int part = 0; part < G::parts; part++) {
-                add_stage(sums, ring.acquire(tile * G::parts + part), tile * K::tile_rows, part);
-                ring.release(tile * G::parts + part);
-            }
-            sums.publish(of_warps[warp]);
+            for (int i = 0; i < K::round_tiles && first_row + i * K::tile_rows < rows; i++)
+                add_tile(round * K::round_tiles + i, tiles[i]);
             Team<K>::meet();
-            each_item<Team<K>, K::m * K::tile_rows>([&](unsigned item) {
-                const int token = item / K::tile_rows, row = item % K::tile_rows;
+            each_item<Team<K>, K::m * round_rows>([&](unsigned item) {
+                const unsigned token = item / round_rows, row = item % round_rows;
                 float sum = 0;
 #pragma unroll
                 for (int w = 0; w < K::warps; w++)
-                    sum += of_warps[w][token][row];
-                if (K::block_rows % K::tile_rows == 0 || tile * K::tile_rows + row < K::block_rows)
-                    shared.results[token][tile * K::tile_rows + row] = sum;
+                    sum += tiles[row / K::tile_rows][w][token][row % K::tile_rows];
+                if (K::block_rows % round_rows == 0 || first_row + row < K::block_rows)
+                    shared.results[token][first_row + row] = sum;
             });
         }
         Team<K>::meet();
@@ -244,10 +267,6 @@ struct Gemv {
     INGOT_DEVICE void run()
     {
         grid_trigger();
-        if (blockIdx.x >= K::batches * row_blocks) {
-            grid_wait();
-            return;
-        }
         if constexpr (K::bulk) {
             ring.create();
             if (warp == K::warps) {

@@ -64,14 +64,13 @@ struct DigitSums {
         return float(columns[2 * half] + columns[2 * half + 1] * (lane % 2 ? 0 : 256));
     }
 
-    INGOT_DEVICE void end_run(const Activations &x, const Scales<K> &scales, int first_row,
-                              int piece)
+    INGOT_DEVICE void end_run(const Activations &x, const Scales<K> &scales, Place<K> at, int side)
     {
-        const int group = RowScales<K>::group_of(piece * 32);
-        const float unit = x.units[K::m > 1 ? lane % 4 / 2 : 0][unsigned(piece) / (span / 32)];
+        const int group = at.group(side);
+        const float unit = x.units[K::m > 1 ? lane % 4 / 2 : 0][at.template among<span / 32>(side)];
 #pragma unroll
         for (int i = 0; i < K::tile_rows / 8; i++) {
-            const RowScales<K> row = scales.of_row(first_row + 8 * i + lane / 4);
+            const RowScales<K> row = scales.of_row(at.first_row + 8 * i + lane / 4);
             float run = joined(unscaled[i / 2], i % 2);
 
             if constexpr (K::has_zeros)
@@ -83,19 +82,19 @@ struct DigitSums {
             unscaled[i / 4][i % 4] = x_totals[i % 4] = 0;
     }
 
-    // See TensorSums. A nibble in the top of its byte, its sign flipped, is 16 * (code - 8).
+    // A nibble in the top of its byte, its sign flipped, is 16 * (code - 8).
     INGOT_DEVICE void add(const Activations &x, const Scales<K> &scales,
-                          const uint32_t (&words)[G::row_tiles][4], int first_row, int piece,
-                          int own, bool last)
+                          const uint32_t (&words)[G::row_tiles][4], Place<K> at)
     {
         constexpr int run = run_pieces<K>(span / 32), and_xor = (0xf0 & 0xcc) ^ 0xaa;
         constexpr uint32_t sixteens = 0x10101010u;
+        const uint2 *digits =
+            &x.digits[K::m > 1 ? lane / 16 : 0][min(lane / 4 % 4, 2)][4 * at.first + lane % 4];
         const auto top = [](uint32_t word) { return lop3<and_xor>(word, 0xf0f0f0f0u, signs); };
 
 #pragma unroll
         for (int side = 0; side < 2; side++) {
-            const uint2 b = x.digits[K::m > 1 ? lane / 16 : 0][min(lane / 4 % 4, 2)]
-                                    [4 * (piece + side) + lane % 4];
+            const uint2 b = digits[4 * (at.own + side)];
 #pragma unroll
             for (int r = 0; r < G::row_tiles; r++) {
                 const uint32_t upper = words[r][2 * side], lower = words[r][2 * side + 1];
@@ -104,8 +103,8 @@ struct DigitSums {
             }
             if constexpr (K::has_zeros)
                 mma_bytes(x_totals, {sixteens, sixteens, sixteens, sixteens}, b.x, b.y);
-            if ((own + side + 1) % run == 0 || (last && side == 1))
-                end_run(x, scales, first_row, piece + side);
+            if (at.ends(run, side))
+                end_run(x, scales, at, side);
         }
     }
 

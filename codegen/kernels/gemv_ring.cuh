@@ -63,8 +63,7 @@ struct Stream {
 
 // From sm_90, the copy engine fills the ring, in *bands* of eight rows, for one thread of an extra
 // warp. While the ring first fills, an earlier kernel is still running; its loads, and the fence
-// that ends it, queue behind ours. So only `window` bands are then in flight at a time. The first
-// `ahead` steps that do not fit are sent for to L2 alongside.
+// that ends it, queue behind ours. So only `window` bands are then in flight at a time.
 template <class K>
 struct BulkRing {
     using G = Geometry<K>;
@@ -72,7 +71,7 @@ struct BulkRing {
 
     struct Shared {
         typename G::Stage stages[K::stages];
-        uint64_t full[bands], empty[K::stages];
+        uint64_t full[bands], empty[K::stages], prefetched;
     };
 
     Shared &shared;
@@ -88,6 +87,7 @@ struct BulkRing {
 #pragma unroll
             for (int i = 0; i < (G::wraps ? K::stages : 0); i++)
                 mbarrier_init(shared_address(&shared.empty[i]), K::warps);
+            mbarrier_init(shared_address(&shared.prefetched), 1);
             mbarrier_init_fence();
         }
         __syncthreads();
@@ -113,11 +113,24 @@ struct BulkRing {
                           EVICT_FIRST);
     }
 
-    INGOT_DEVICE static void prefetch_band(const typename Stream<K>::Box &box, int band)
+    // Brings the `ahead` steps that follow the ring's first fill into L2, one at a time. A prefetch
+    // reports nothing, so a copy of the step's last piece into some padding tells when it is done.
+    INGOT_DEVICE void prefetch() const
     {
+        const uint32_t done = shared_address(&shared.prefetched);
 #pragma unroll 1
-        for (int row = 8 * band; row < min(8 * band + 8, box.rows); row++)
-            bulk_prefetch(box.first + int64_t(row) * G::row_bytes, box.bytes);
+        for (int i = 0; i < K::ahead && K::stages + i < stream.steps(); i++) {
+            const auto box = stream.box(K::stages + i);
+            const char *row = box.first;
+
+#pragma unroll 1
+            for (int r = 0; r < box.rows; r++, row += G::row_bytes)
+                bulk_prefetch(row, box.bytes);
+            mbarrier_arrive_expect(done, 16);
+            bulk_load(shared_address(&shared.stages[0][0][G::pieces]),
+                      row - G::row_bytes + box.bytes - 16, 16, done);
+            mbarrier_wait(done, i % 2);
+        }
     }
 
     // All that the extra thread does.
@@ -125,18 +138,16 @@ struct BulkRing {
     {
 #pragma unroll 1
         for (int step = 0; step < stream.steps(); step++, advance()) {
+            if (K::ahead > 0 && step == K::stages)
+                prefetch();
             if constexpr (G::wraps)
                 mbarrier_wait(shared_address(&shared.empty[slot]), phase ^ 1);
 #pragma unroll 1
             for (int band = 0; band < stage_bands; band++) {
-                const int window = step < K::stages ? K::window : K::flow;
-                const int behind = step * stage_bands + band - window;
-                if (window < bands && behind >= 0)
-                    mbarrier_wait(shared_address(&shared.full[unsigned(behind) % bands]),
-                                  unsigned(behind) / bands % 2);
+                const int behind = step * stage_bands + band - K::window;
+                if (K::window < bands && behind >= 0 && step < K::stages)
+                    mbarrier_wait(shared_address(&shared.full[behind]), 0);
                 request_band(stream.box(step), band);
-                if (step < K::ahead && step + K::stages < stream.steps())
-                    prefetch_band(stream.box(step + K::stages), band);
             }
         }
     }

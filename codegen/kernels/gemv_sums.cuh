@@ -90,6 +90,44 @@ INGOT_DEVICE constexpr int run_pieces(int limit = Geometry<K>::warp_pieces)
     return run;
 }
 
+// The two pieces that a warp is at.
+template <class K>
+struct Place {
+    using G = Geometry<K>;
+
+    int first_row; // of the tile, in the block
+    int first;     // the first of the warp's pieces in this stage, counted along the row
+    int own;       // counted from `first`: a constant, once loops are unrolled
+    bool last;     // the row has no more
+
+    // Which run of `pieces` holds the one on this side, with as much as possible left constant.
+    template <int pieces>
+    INGOT_DEVICE int among(int side) const
+    {
+        if constexpr (G::warp_pieces % pieces == 0 || pieces % G::warp_pieces == 0)
+            return int(unsigned(first) / pieces) + (own + side) / pieces;
+        return unsigned(first + own + side) / pieces;
+    }
+
+    INGOT_DEVICE int piece(int side) const { return first + own + side; }
+
+    INGOT_DEVICE bool ends(int run, int side) const
+    {
+        return (own + side + 1) % run == 0 || (last && side == 1);
+    }
+
+    // For groups of whole pieces. Padding counts as the last group.
+    INGOT_DEVICE int group(int side) const
+    {
+        if constexpr (K::groups == 1)
+            return 0;
+        else if constexpr (K::groups * K::group >= G::padded_depth)
+            return among<K::group / G::piece_columns>(side);
+        else
+            return min(among<K::group / G::piece_columns>(side), K::groups - 1);
+    }
+};
+
 template <int count>
 struct alignas(count >= 4 ? 16 : 4 * count) Words {
     uint32_t at[count];
@@ -107,8 +145,9 @@ struct TensorSums {
 
     const int lane = threadIdx.x % 32;
     float sums[G::row_tiles][token_tiles][4] = {};
-    float unscaled[G::row_tiles][token_tiles][4] = {}; // of the current run
-    float x_totals[token_tiles][4] = {};               // likewise
+    float unscaled[G::row_tiles][token_tiles][4] =
+        {}; // of the current run; without codes, a second chain of sums
+    float x_totals[token_tiles][4] = {}; // of the current run
 
     INGOT_DEVICE Pairs activations(const Activations &in, int tile, int piece) const
     {
@@ -160,9 +199,8 @@ struct TensorSums {
 
     // The codes were taken less the middle one, so another zero point leaves a multiple of the sum
     // of the activations to take away.
-    INGOT_DEVICE void end_run(const Scales<K> &scales, int first_row, int piece)
+    INGOT_DEVICE void end_run(const Scales<K> &scales, int first_row, int group)
     {
-        const int group = RowScales<K>::group_of(piece * G::piece_columns);
 #pragma unroll
         for (int i = 0; i < K::tile_rows / 8; i++) {
             const RowScales<K> row = scales.of_row(first_row + 8 * i + lane / 4);
@@ -184,27 +222,26 @@ struct TensorSums {
         }
     }
 
-    // Adds the row's pieces `piece` and `piece + 1`, the first of which is this warp's `own`th in
-    // the stage. They are the `last` that the row has.
     INGOT_DEVICE void add(const Activations &in, const Scales<K> &scales,
-                          const uint32_t (&words)[G::row_tiles][4], int first_row, int piece,
-                          int own, bool last)
+                          const uint32_t (&words)[G::row_tiles][4], Place<K> at)
     {
         if constexpr (K::bits == 0) {
 #pragma unroll
             for (int t = 0; t < token_tiles; t++) {
-                const Pairs low = activations(in, t, piece), high = activations(in, t, piece + 1);
+                const Pairs low = activations(in, t, at.piece(0)),
+                            high = activations(in, t, at.piece(1));
 #pragma unroll
                 for (int r = 0; r < G::row_tiles; r++)
-                    mma<Element>(sums[r][t], words[r], low.at[0], high.at[0]);
+                    mma<Element>(at.own % 4 ? unscaled[r][t] : sums[r][t], words[r], low.at[0],
+                                 high.at[0]);
             }
         } else {
 #pragma unroll
             for (int side = 0; side < 2; side++) {
-                add_codes(in, scales, words, first_row, piece + side, side);
+                add_codes(in, scales, words, at.first_row, at.piece(side), side);
                 if constexpr (run_pieces<K>() > 0)
-                    if ((own + side + 1) % run_pieces<K>() == 0 || (last && side == 1))
-                        end_run(scales, first_row, piece + side);
+                    if (at.ends(run_pieces<K>(), side))
+                        end_run(scales, at.first_row, at.group(side));
             }
         }
     }
@@ -216,8 +253,10 @@ struct TensorSums {
 #pragma unroll
             for (int j = 0; j < 2 * token_tiles; j++) {
                 const int token = j / 2 * 8 + lane % 4 * 2 + j % 2;
+                const int e = i % 2 * 2 + j % 2;
                 if (token < K::m)
-                    out[token][8 * i + lane / 4] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+                    out[token][8 * i + lane / 4] =
+                        sums[i / 2][j / 2][e] + (K::bits ? 0 : unscaled[i / 2][j / 2][e]);
             }
         }
     }
@@ -233,19 +272,19 @@ struct FloatSums {
     float sums[K::tile_rows / 8][K::m] = {};
 
     INGOT_DEVICE void add(const Activations &in, const Scales<K> &scales,
-                          const uint32_t (&words)[G::row_tiles][4], int first_row, int piece, int,
-                          bool)
+                          const uint32_t (&words)[G::row_tiles][4], Place<K> at)
     {
 #pragma unroll
         for (int j = 0; j < 2 * G::word_columns; j++) {
             const int side = j / G::word_columns, code = j % G::word_columns;
-            const int column = (piece + side) * G::piece_columns + lane % 4 * G::word_columns;
+            const int column = at.piece(side) * G::piece_columns + lane % 4 * G::word_columns;
 #pragma unroll
             for (int i = 0; i < K::tile_rows / 8; i++) {
                 const uint32_t word = words[i / 2][2 * side + i % 2];
                 float weight = __uint_as_float(word);
                 if constexpr (K::bits != 0)
-                    weight = scales.of_row(first_row + 8 * i + lane / 4).weight(word, column, code);
+                    weight =
+                        scales.of_row(at.first_row + 8 * i + lane / 4).weight(word, column, code);
 #pragma unroll
                 for (int token = 0; token < K::m; token++)
                     sums[i][token] = fmaf(weight, in.at[token][column + code], sums[i][token]);

@@ -11,7 +11,6 @@ enum { MAX_WAVES = 8, MAX_REGISTERS = 240 };
 
 typedef struct {
     int tile_rows, tile_values, warps, warp_keys, splits;
-    bool eager;
 } Choice;
 
 static int64_t block_count(const Attention *at, Choice c)
@@ -56,36 +55,28 @@ static int shared_bytes(const Attention *at, Choice c)
 static double cost_us(const Machine *m, const Attention *at, Choice c)
 {
     const double seen = attention_seen_keys(at), blocks = (double)block_count(at, c);
-    const double keys = c.eager ? fmax(seen, fmin(pass_keys(c), (double)at->keys)) : seen;
     const double passes = ceil(seen / pass_keys(c)), load = ceil(blocks / m->processors);
     const double resident = resident_blocks(at, c);
     const double key_bytes = 2.0 * (double)(at->size + c.tile_values);
     const double arithmetic = c.tile_rows * c.warp_keys * key_bytes * 1.2e-6;
+    /* Eight warps take the registers that the products on either side need to start early. */
     const double latency = passes * (0.35 + arithmetic) + (c.splits > 1 ? 0.35 : 0) +
-                           (at->length && !c.eager ? 0.4 : 0);
+                           (at->length ? 0.4 : 0) + (c.warps > 4 ? 1 : 0);
     /* Blocks that start early crowd onto whichever processors are free. */
     const double crowd = at->length ? 1 : fmin(4, 1 + 2 * blocks / m->processors);
     const double traffic =
-        fmax(load, crowd) * (keys / c.splits * key_bytes / 80e3 + shared_bytes(at, c) / 100e3 +
+        fmax(load, crowd) * (seen / c.splits * key_bytes / 80e3 + shared_bytes(at, c) / 100e3 +
                              passes * arithmetic * (c.warps / 4.0 - 0.5));
     const double memory =
-        (double)(at->batch * at->kv_heads * (at->size + at->value_size)) * 2 * keys;
+        (double)(at->batch * at->kv_heads * (at->size + at->value_size)) * 2 * seen;
 
     return 0.7 + ceil(load / resident) * latency + fmax(traffic, memory / m->bytes_per_us);
-}
-
-/* Whether the operand's addresses can be worked out before earlier kernels have finished. */
-static bool has_fixed_address(const Operand *x)
-{
-    return !x->index->loads && !x->valid;
 }
 
 static bool suits(const Machine *m, const Attention *at, Choice c)
 {
     const bool least = c.splits == 1 && c.warps == 4 && c.warp_keys == 16;
 
-    if (c.eager && !(at->length && has_fixed_address(&at->k) && has_fixed_address(&at->v)))
-        return false;
     if (c.splits > 1 && (m->capability < 90 || block_count(at, c) > 2 * m->processors))
         return false;
     if (attention_rows(at) > 16 && block_count(at, c) > MAX_WAVES * m->processors)
@@ -108,7 +99,6 @@ static void offer(Arena *a, const Machine *m, const Attention *at, Choice c, Sol
     solution_set(a, s, "tile_values", c.tile_values);
     solution_set(a, s, "warp_keys", c.warp_keys);
     solution_set(a, s, "splits", c.splits);
-    solution_set(a, s, "eager", c.eager);
     s->grid[0] = block_count(at, c);
     s->cluster[0] = c.splits;
     s->shared_bytes = shared_bytes(at, c);
@@ -128,14 +118,12 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
     for (int i = 0; i < COUNT(shapes); i++) {
         for (int splits = 1; splits <= 8; splits *= 2) {
-            Choice c = {.tile_rows = shapes[i].tile_rows,
-                        .tile_values = (int)round_up(at->value_size, ATTENTION_SLAB),
-                        .warps = shapes[i].warps,
-                        .warp_keys = shapes[i].warp_keys,
-                        .splits = splits};
+            const Choice c = {.tile_rows = shapes[i].tile_rows,
+                              .tile_values = (int)round_up(at->value_size, ATTENTION_SLAB),
+                              .warps = shapes[i].warps,
+                              .warp_keys = shapes[i].warp_keys,
+                              .splits = splits};
 
-            offer(a, m, at, c, list);
-            c.eager = true;
             offer(a, m, at, c, list);
         }
     }

@@ -11,6 +11,7 @@ enum { MAX_REGISTERS = 240 };
 typedef struct {
     int tile_rows, warps, tile_keys, stages;
     bool warpgroups;
+    bool spread; /* takes so much shared memory that blocks cannot crowd onto a few processors */
 } Choice;
 
 static int64_t registers(const Attention *at, Choice c)
@@ -29,6 +30,11 @@ static int shared_bytes(const Attention *at, Choice c)
     return (int)(queries + min64(c.stages, ceil_div(at->keys, c.tile_keys)) * stage);
 }
 
+static int64_t processor_load(const Machine *m, const Attention *at, Choice c)
+{
+    return ceil_div(attention_tiles(at, c.tile_rows), m->processors);
+}
+
 static int resident_blocks(const Machine *m, const Attention *at, Choice c)
 {
     return (int)max64(1, min64(m->shared_bytes / (shared_bytes(at, c) + 1024),
@@ -39,7 +45,7 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
 {
     const Attention *at = &k->attention;
     const double steps = ceil(attention_seen_keys(at) / c.tile_keys);
-    const double load = ceil((double)attention_tiles(at, c.tile_rows) / m->processors);
+    const double load = (double)processor_load(m, at, c);
     const double resident = fmin(load, resident_blocks(m, at, c));
     const double sizes = (double)(at->size + at->value_size);
     /* The softmax costs about as much as 64 more elements of each head. Warps of 32 rows read
@@ -50,9 +56,17 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
                          : c.tile_rows > 16 * c.warps ? 0.5
                                                       : 0.42) *
                         fmin(1, 0.4 + resident * c.tile_rows / 320);
-    const double step = flops / rate + c.tile_keys * sizes * 2 / (c.stages > 2 ? 400e3 : 300e3);
+    const double step = flops / rate + c.tile_keys * sizes * 2 /
+                                           (c.stages > 2 && load == 1 && steps > 1 ? 400e3 : 350e3);
 
-    return 0.8 + ceil(load / resident) * 0.7 + load * steps * step * (load > 1 ? 1 : 0.8);
+    /* Blocks that start early go wherever there is room, and the fullest processor sets the time.
+     */
+    const bool crowds = m->capability >= 90 && !c.spread && resident_blocks(m, at, c) > load;
+    const double share = (double)attention_tiles(at, c.tile_rows) / m->processors / load;
+    const double crowding = crowds ? 1 + 0.6 * share : 1;
+
+    return (c.spread ? 1.0 : 0.6) + ceil(load / resident) * 0.7 +
+           (load > 1 ? load : 0.7) * steps * step * crowding + 0.08 * steps;
 }
 
 static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)
@@ -63,16 +77,26 @@ static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, Solutio
     solution_set(a, s, "tile_keys", c.tile_keys);
     solution_set(a, s, "stages", c.stages);
     solution_set(a, s, "warpgroups", c.warpgroups);
+    solution_set(a, s, "spread", c.spread);
     s->grid[0] = attention_tiles(at, c.tile_rows);
-    s->shared_bytes = shared_bytes(at, c);
+    s->shared_bytes =
+        c.spread ? m->shared_bytes / (int)(processor_load(m, at, c) + 1) : shared_bytes(at, c);
     s->blocks_per_processor = resident_blocks(m, at, c);
     s->cost_us = cost_us(m, k, c);
+    if (!c.spread && m->capability >= 90 && resident_blocks(m, at, c) > processor_load(m, at, c)) {
+        c.spread = true;
+        offer(a, m, k, c, list);
+    }
 }
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    static const Choice general = {64, 4, 32, 2, false}; /* fits the largest heads on any machine */
-    static const Choice choices[] = {
+    static const Choice general = {64, 4,     32,
+                                   2,  false, false}; /* fits the largest heads on any machine */
+    static const struct {
+        int tile_rows, warps, tile_keys, stages;
+        bool warpgroups;
+    } shapes[] = {
         {64, 4, 64, 2, false},  {64, 4, 64, 3, false},  {128, 4, 64, 3, false},
         {128, 8, 64, 2, false}, {128, 8, 64, 3, false}, {32, 2, 64, 3, false},
         {64, 4, 64, 2, true},   {64, 4, 64, 3, true},   {64, 4, 128, 2, true},
@@ -84,8 +108,9 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     if (!cuda_takes_attention(m, at))
         return;
     offer(a, m, k, general, list);
-    for (int i = 0; i < COUNT(choices); i++) {
-        const Choice c = choices[i];
+    for (int i = 0; i < COUNT(shapes); i++) {
+        const Choice c = {shapes[i].tile_rows, shapes[i].warps,      shapes[i].tile_keys,
+                          shapes[i].stages,    shapes[i].warpgroups, false};
 
         if (attention_rows(at) > c.tile_rows / 2 && registers(at, c) <= MAX_REGISTERS &&
             shared_bytes(at, c) <= m->shared_bytes && (!c.warpgroups || m->wgmma))

@@ -13,8 +13,9 @@ enum {
     DIGIT_SPAN = 256,
     RESERVED_BYTES = 1024,   /* of shared memory, by the system for each block */
     NEIGHBOUR_BYTES = 14336, /* left for a small kernel, such as attention, between two products */
+    ROUND_BYTES = 4096,      /* of the warps' sums, between two barriers */
     RESULT_BYTES = 16384,    /* the most that a block keeps for its rows besides the ring */
-    WINDOW_BYTES = 32768,    /* in flight on each processor: about enough to keep memory busy */
+    WINDOW_BYTES = 24576,    /* in flight on each processor: about enough to keep memory busy */
 };
 
 typedef struct {
@@ -79,12 +80,20 @@ static int64_t row_floats(const Product *p)
     return p->m + arrays * (p->layout.groups | 1);
 }
 
+static int64_t round_tiles(const Product *p, Choice c)
+{
+    const int64_t fit = ROUND_BYTES / (4 * p->m * c.warps * c.tile_rows);
+
+    return max64(min64(fit, ceil_div(c.block_rows, c.tile_rows)), 1);
+}
+
 static int64_t shared_bytes(const Product *p, Choice c)
 {
     const int64_t stage = c.tile_rows * stage_pitch(p, c) + 8 * (c.tile_rows / BAND_ROWS + 1);
-    const int64_t of_warps = (c.block_rows > c.tile_rows ? 2 : 1) * c.warps * c.tile_rows * p->m;
+    const int64_t round_rows = round_tiles(p, c) * c.tile_rows;
+    const int64_t of_warps = (c.block_rows > round_rows ? 2 : 1) * c.warps * round_rows * p->m;
 
-    return round_up(c.stages * stage, 16) + activation_bytes(p, c) +
+    return round_up(c.stages * stage + 8, 16) + activation_bytes(p, c) +
            4 * (c.block_rows * row_floats(p) + of_warps) + 16 * (c.warps + 1);
 }
 
@@ -99,7 +108,7 @@ static int64_t block_steps(const Product *p, Choice c)
 }
 
 /* A block that starts early goes wherever there is room, so several may crowd onto one processor
- * while others idle. To prevent that, every product that nearly fills the machine has exactly one
+ * while others idle. To prevent that, every product has at least one
  * block for each processor, and takes the same *slot* of shared memory, of which two fit. Each
  * block then takes over from one of the product before last. */
 static int64_t slot_bytes(const Machine *m)
@@ -110,7 +119,25 @@ static int64_t slot_bytes(const Machine *m)
 
 static bool takes_slot(const Machine *m, const Product *p, Choice c)
 {
-    return c.bulk && 2 * block_count(p, c) > m->processors && shared_bytes(p, c) <= slot_bytes(m);
+    return c.bulk && shared_bytes(p, c) <= slot_bytes(m);
+}
+
+/* A block whose weights almost fit has too little to do to wait for the rest. */
+static int64_t steps_ahead(const Machine *m, const Product *p, Choice c)
+{
+    const int64_t rest = block_steps(p, c) - c.stages;
+
+    return c.bulk && is_early(p) && block_count(p, c) <= m->processors && rest <= c.stages ? rest
+                                                                                           : 0;
+}
+
+/* Registers must not be what keeps a block from its slot, beside another product and a neighbour.
+ */
+static int resident_blocks(const Product *p, Choice c)
+{
+    const bool light = p->m <= 2 && c.tile_rows <= 32 && p->dtype != DT_F32;
+
+    return c.warps == 4 || light ? 4 : 2;
 }
 
 static double cost_us(const Machine *m, const Product *p, Choice c)
@@ -119,16 +146,19 @@ static double cost_us(const Machine *m, const Product *p, Choice c)
     const double steps = (double)block_steps(p, c);
     const double bytes = (double)c.block_rows * (double)row_bytes(p);
     const double ring = bytes * fmin(1, c.stages / steps);
-    const bool overlaps = c.bulk && is_early(p) && shared_bytes(p, c) <= slot_bytes(m);
-    /* A block draws about one ring a microsecond, and a processor no more than 60 kB. */
-    const double stream = fmax(blocks * bytes / m->bytes_per_us, load * bytes / fmin(ring, 60e3));
+    const bool overlaps = takes_slot(m, p, c) && is_early(p);
+    /* In a microsecond a block draws at most about one ring, 60 kB, or 50 copies. */
+    const double rate = fmin(ring, fmin(60e3, 50.0 * (double)min64(c.stage_bytes, row_bytes(p))));
+    const double stream =
+        fmax(blocks * bytes / m->bytes_per_us, load * bytes / rate) + 0.1 * load * bytes / rate;
     const double early = overlaps ? ring / bytes / load * stream : 0;
     const double weights = (double)(ceil_div(c.block_rows, c.tile_rows) * c.tile_rows * p->k);
     const double per_weight = p->dtype == DT_F32            ? 2e-5 * (double)(p->m + 1)
                               : p->layout.bits && !c.digits ? 1.6e-5
                                                             : 6e-6;
     const double arithmetic = load * (weights * per_weight + steps * 0.08);
-    const double activations = load * (double)(p->m * p->k) * 2 / 60e3;
+    /* A block that starts late takes its activations while the ring fills. */
+    const double activations = load * (double)(p->m * p->k) / (overlaps ? 4e3 * c.warps : 120e3);
 
     return 1.0 + 0.3 * load + activations + fmax(stream - early, arithmetic) + 0.2 * arithmetic +
            (c.warps == 8 ? 0 : 0.05);
@@ -137,7 +167,7 @@ static double cost_us(const Machine *m, const Product *p, Choice c)
 static void add(Arena *a, const Machine *m, const Product *p, Choice c, SolutionList *list)
 {
     const int bands = c.stages * c.tile_rows / BAND_ROWS;
-    const int64_t window = max64(WINDOW_BYTES / BAND_ROWS / min64(c.stage_bytes, row_bytes(p)), 2);
+    const int64_t window = max64(WINDOW_BYTES / BAND_ROWS / min64(c.stage_bytes, row_bytes(p)), 1);
     const bool slot = takes_slot(m, p, c);
     Solution *s = solution_add(a, list, &gemv_family);
 
@@ -146,15 +176,15 @@ static void add(Arena *a, const Machine *m, const Product *p, Choice c, Solution
     solution_set(a, s, "tile_rows", c.tile_rows);
     solution_set(a, s, "stage_bytes", c.stage_bytes);
     solution_set(a, s, "stages", c.stages);
+    solution_set(a, s, "round_tiles", round_tiles(p, c));
     solution_set(a, s, "digits", c.digits);
     solution_set(a, s, "bulk", c.bulk);
     solution_set(a, s, "early", is_early(p));
     solution_set(a, s, "window", is_early(p) ? min64(window, bands) : bands);
-    solution_set(a, s, "flow", bands);
-    solution_set(a, s, "ahead", 0);
+    solution_set(a, s, "ahead", steps_ahead(m, p, c));
     s->grid[0] = max64(block_count(p, c), slot ? m->processors : 1);
     s->threads = 32 * (c.warps + c.bulk);
-    s->blocks_per_processor = c.warps <= 8 && p->m <= 2 ? 3 : 2;
+    s->blocks_per_processor = resident_blocks(p, c);
     s->shared_bytes = (int)(slot ? slot_bytes(m) : shared_bytes(p, c));
     s->cost_us = cost_us(m, p, c);
 }
@@ -239,7 +269,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
 
     for (int i = 0; i < (rows[1] < rows[0] ? 2 : 1); i++) {
         c.block_rows = rows[i];
-        for (c.warps = 4; c.warps <= (p->layout.bits ? 16 : 8); c.warps *= 2) {
+        for (c.warps = 4; c.warps <= 8; c.warps *= 2) {
             for (int digits = 0; digits <= has_digits(p); digits++) {
                 c.digits = digits;
                 propose_tiles(a, m, p, c, list);
