@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import importlib
 import statistics
 import time
@@ -54,6 +55,8 @@ class Rivals:
         if not self.peer.weights:
             return None
         save_file(self.peer.weights, path)
+        self.peer.weights = {}  # the model keeps what it needs
+        self.release()
         self.peer.weights = {}  # the peer has its own, joined
         torch.cuda.empty_cache()
         return path
@@ -71,7 +74,16 @@ class Rivals:
     def exact_output(self) -> NDArray[Any]:
         with self.device, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = self.kind(self.peer.workload, torch.float32, self.peer.weights)
-            return to_numpy(exact.call(*exact.args))
+            output = to_numpy(exact.call(*exact.args))
+        del exact
+        self.release()
+        return output
+
+    def release(self) -> None:
+        """Leaves the GPU's free memory to the other workloads."""
+        gc.collect()
+        if self.on_gpu:
+            torch.cuda.empty_cache()
 
     def prepare(self, name: str) -> NDArray[Any]:
         """Readies one way to run, and gives its output."""

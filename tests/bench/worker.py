@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ from harness import execute, relative_error
 
 # Against the f32 reference, an output may be twice as far off as eager PyTorch's, within these.
 LEAST_TOLERANCE, MOST_TOLERANCE = 1e-4, 0.1
+LARGE_FAMILIES = ("llama", "moe", "dlrm")
 
 
 @dataclass
@@ -79,10 +81,14 @@ class Worker:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(share))
         from bench.rivals import Rivals
 
-        self.rivals = Rivals(self.workload, self.options.target)
-        self.reference = self.rivals.reference(self.folder.parent / "lock")
-        self.compare("eager", self.rivals.prepare("eager"))
-        return self.rivals.save_weights(self.folder / "model.safetensors")
+        # Large models take turns here, since each is in memory several times over.
+        with (self.folder.parent / "turn").open("w") as turn:
+            if self.workload.family in LARGE_FAMILIES:
+                fcntl.flock(turn, fcntl.LOCK_EX)
+            self.rivals = Rivals(self.workload, self.options.target)
+            self.reference = self.rivals.reference()
+            self.compare("eager", self.rivals.prepare("eager"))
+            return self.rivals.save_weights(self.folder / "model.safetensors")
 
     def prepare(self) -> None:
         checkpoint = self.prepare_reference() if self.options.peers else None
