@@ -161,7 +161,7 @@ static void emit_b_layer(Writer *w, const Kernel *k)
 }
 
 /* What tma.cuh needs. A convolution's last two spatial axes are y and x. */
-static void emit_boxes(Writer *w, const Kernel *k)
+static void emit_boxes(Writer *w, const Kernel *k, const Solution *s)
 {
     const Im2col *c = &k->product.im2col;
 
@@ -180,7 +180,7 @@ static void emit_boxes(Writer *w, const Kernel *k)
     }
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
-    if (!k->product.layout.bits)
+    if (s->maps.count > 1)
         emit_b_layer(w, k);
 }
 
@@ -333,7 +333,7 @@ static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
     else
         emit_sequence(w, k);
     if (k->kind == KERNEL_PRODUCT && s->maps.count)
-        emit_boxes(w, k);
+        emit_boxes(w, k, s);
     emit_close(w, ";");
     return interface;
 }

@@ -116,10 +116,19 @@ def test_convolutions(device, arch, dtype, rounds):
     add_conv(sweep, (2, 128, 9, 9), 33, (1, 1), stride=2)
     add_conv(sweep, (2, 20, 50), 16, (5,), stride=3, padding=1)
     add_conv(sweep, (1, 8, 4, 5, 6), 16, (2, 3, 3), padding=1)
-    add_conv(sweep, (2, 128, 6, 5), 128, (3, 3), padding=1, groups=16)
+    add_conv(sweep, (2, 128, 6, 5), 128, (3, 3), padding=1, groups=8)
     add_conv(sweep, (1, 72, 5, 5), 48, (3, 3), stride=2, groups=3)
     add_conv(sweep, (2, 24, 6, 7), 24, (3, 3), stride=2, padding=1, groups=24)
     sweep.verify(device, "--arch", arch, "--dtype", dtype, rounds=rounds)
+
+
+@ROUNDS
+def test_narrow_groups(device, rounds):
+    sweep = Sweep(np.random.default_rng(8))
+    add_conv(sweep, (2, 72, 19, 21), 72, (7, 7), padding=3, groups=72)
+    add_conv(sweep, (3, 24, 23, 10), 24, (3, 2), stride=2, padding=2, dilation=2, groups=6)
+    add_conv(sweep, (600, 16, 20), 16, (4,), padding=3, groups=16)  # several tiles a block
+    sweep.verify(device, "--arch", "sm_90a", "--dtype", "f16", rounds=rounds, family="conv_narrow")
 
 
 @ROUNDS

@@ -131,10 +131,13 @@ class SimtProduct
         for (int i = 0; i < rows; i++) {
             EACH_LANE(8) partial[lane * K::threads] = sums[i][lane];
             __syncthreads();
-            for (int other = 1; slice == 0 && other < K::slices; other++)
+            for (int other = 1; slice == 0 && other < K::slices; other++) {
+                const T *theirs = partial + other * team;
                 EACH_LANE(8)
-                sums[i][lane] =
-                    multiply_add(T(1), partial[lane * K::threads + other * team], sums[i][lane]);
+                {
+                    sums[i][lane] = multiply_add(T(1), theirs[lane * K::threads], sums[i][lane]);
+                }
+            }
             __syncthreads();
         }
     }

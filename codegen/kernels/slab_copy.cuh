@@ -8,7 +8,7 @@
 
 constexpr int SLAB_DEPTH = 64;
 
-INGOT_DEVICE int slab_offset(int row, int chunk)
+INGOT_DEVICE int slab_offset(unsigned row, unsigned chunk)
 {
     return row * SLAB_ROW_BYTES + (chunk ^ row % 8) * 16;
 }

@@ -6,6 +6,8 @@
  *  - For tensor cores, narrow groups are merged, with zeros between their weights. */
 #include "passes/common.h"
 
+#include "target/cuda_limits.h"
+
 enum { CHUNK = 8, SLAB = 64 }; /* channels in a load, and in a stage of a product's pipeline */
 
 /* A convolution's parts, while they change. */
@@ -126,13 +128,18 @@ static Node *as_matrix(Graph *g, Node *x)
     return build_reshape(g, x, SHAPE(1, node_count(x) / channels, channels));
 }
 
-/* How many groups to make one: enough to fill whole slabs, or else whole chunks. A depthwise
- * convolution is better left to a row kernel. */
-static int64_t merge_factor(const Conv *c)
+/* How many groups to make one: a chunk's worth where a family runs those, else enough to fill whole
+ * slabs, or whole chunks. Without that family, a depthwise convolution is better left to a row
+ * kernel. */
+static int64_t merge_factor(const Conv *c, const Machine *m)
 {
     const int64_t inputs = shape_last(c->w->shape), outputs = c->w->shape.dims[0] / c->groups;
+    const int64_t taps = shape_stride(c->w->shape, 0) / inputs;
     int64_t best = 1;
 
+    if (inputs == outputs && CHUNK % inputs == 0 && c->groups * inputs % CHUNK == 0 &&
+        cuda_takes_narrow_groups(m, c->spatial, taps, shape_span(c->result, 1, 1 + c->spatial)))
+        return CHUNK / inputs;
     for (int64_t f = 1; inputs > 1 && f * inputs <= SLAB; f++)
         if (c->groups % f == 0 &&
             (f == c->groups || (f * inputs % CHUNK == 0 && f * outputs % CHUNK == 0)))
@@ -163,7 +170,8 @@ static Node *lower_convolution(Graph *g, void *context, const Node *old, Node *n
     if (n->op != OP_CONV || n->entry == STATIC)
         return n;
 
-    const bool tensor_cores = uses_tensor_cores(context, n);
+    const PassOptions *options = context;
+    const bool tensor_cores = uses_tensor_cores(options, n);
     Conv c = {g,
               n->inputs[0],
               n->inputs[1],
@@ -173,8 +181,10 @@ static Node *lower_convolution(Graph *g, void *context, const Node *old, Node *n
 
     for (int i = 0; i < c.spatial; i++)
         c.axes[i] = n->attrs.window.axes[i];
-    if (tensor_cores && c.w->entry == STATIC && merge_factor(&c) > 1)
-        merge_groups(&c, merge_factor(&c));
+    const int64_t factor =
+        tensor_cores && c.w->entry == STATIC ? merge_factor(&c, options->target.machines[0]) : 1;
+    if (factor > 1)
+        merge_groups(&c, factor);
     if (c.groups == 1 && should_fold_strides(&c, tensor_cores))
         fold_strides(&c);
     if (c.groups == 1 && is_pointwise(&c))

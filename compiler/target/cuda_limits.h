@@ -8,4 +8,7 @@
 bool cuda_takes_attention(const Machine *m, const Attention *attention);
 bool cuda_takes_prologue(const Machine *m, const Product *p);
 
+/* Whether convolutions in groups of eight channels are fast, for images of so many outputs. */
+bool cuda_takes_narrow_groups(const Machine *m, int spatial, int64_t taps, int64_t pixels);
+
 #endif

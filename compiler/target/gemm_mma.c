@@ -2,6 +2,7 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/residency.h"
 
 #include <math.h>
 
@@ -50,7 +51,10 @@ static int shared_bytes(const Product *p, const MmaTile *t, int stages)
 static double mma_cost(const Machine *m, const Product *p, const MmaTile *t, const Solution *s,
                        int stages, double bytes)
 {
-    const int64_t blocks = ceil_div(s->grid[0], m->processors), split = s->cluster[0];
+    const int64_t split = s->cluster[0];
+    const int64_t blocks =
+        ceil_div(s->grid[0], split > 2 ? m->processors * 9 / 10
+                                       : m->processors); /* large clusters leave some idle */
     const int64_t resident = min64(m->shared_bytes / s->shared_bytes, 512 / s->threads);
     const double slabs = (double)ceil_div(ceil_div(p->k, SLAB_DEPTH), split);
     const double peak = m->flops_per_us / m->processors * (m->capability >= 90 ? 0.55 : 0.85);
@@ -77,7 +81,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     const int64_t blocks = p->batch * ceil_div(p->m, t->m) * ceil_div(p->n, t->n) * split;
     const int64_t slabs = ceil_div(ceil_div(p->k, SLAB_DEPTH), split);
     const int budget =
-        m->shared_bytes / (blocks > 2 * (int64_t)m->processors && t->m + t->n <= 128 ? 4 : 2);
+        shared_budget(m, blocks > 2 * (int64_t)m->processors && t->m + t->n <= 128 ? 4 : 2);
     int stages = (int)min64(slabs + 1, MAX_STAGES);
 
     while (stages > 3 && shared_bytes(p, t, stages) > budget)
@@ -101,6 +105,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     s->cluster[0] = split;
     s->shared_bytes = shared_bytes(p, t, stages);
     s->cost_us = mma_cost(m, p, t, s, stages, bytes);
+    spread_blocks(m, s);
 }
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)

@@ -2,13 +2,14 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/residency.h"
 #include "target/tma.h"
 
 #include <math.h>
 
 enum {
     MAX_STAGES = 12,
-    RESERVED_BYTES = 1024,  /* that the driver takes for each resident block */
+
     SPARE_REGISTERS = 204,  /* of a multiplying thread, for its sums and the epilogue's loads */
     STRIP = 32,             /* columns */
     DECODER_REGISTERS = 24, /* that each multiplying thread gives up for quantized weights */
@@ -186,7 +187,11 @@ static double cost(const Problem *p, const Choice *c)
     const double busy = ((turns - 1) * each + last) / 1750;
     const double streaming = p->bytes / p->machine->bytes_per_us * (0.85 + 0.1 * late);
 
-    return 1.5 + (c->pair > 1 ? 0.3 : 0) + fmax(busy, streaming) + 0.35 * fmin(busy, streaming);
+    /* With so few tiles, more and smaller blocks would start sooner. */
+    const double start = 3 * count < 2 * processors ? 2.2 : 1.4;
+
+    return start + (c->pair > 1 ? 0.3 : 0) +
+           0.8 * (fmax(busy, streaming) + 0.35 * fmin(busy, streaming));
 }
 
 static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
@@ -221,6 +226,7 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     s->cluster[0] = c->pair;
     s->shared_bytes = (int)shared_bytes(p, c);
     s->cost_us = cost(p, c);
+    spread_blocks(p->machine, s);
 }
 
 static bool suits(const Problem *p, const Choice *c)
@@ -256,8 +262,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     for (int i = 0; i < COUNT(tiles); i++) {
         for (int sharing = 0; sharing < 3; sharing++) {
             Choice c = tiles[i];
-            const int budget =
-                c.crew == SINGLE ? (m->shared_bytes - RESERVED_BYTES) / 2 : m->shared_bytes;
+            const int budget = shared_budget(m, c.crew == SINGLE ? 2 : 1);
 
             c.pair = sharing == 1 ? 2 : 1;
             c.resident = sharing == 2;

@@ -2,6 +2,7 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/residency.h"
 
 typedef struct {
     int m, n, k, thread_rows, slices;
@@ -56,6 +57,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         s->shared_bytes =
             value_bytes * (int)max64((int64_t)t->k * (t->m + t->n + 8), (int64_t)8 * s->threads);
         s->cost_us = simt_cost(m, p, t, s, bytes);
+        spread_blocks(m, s);
     }
 }
 

@@ -89,29 +89,38 @@ static TensorMap strided_map(const char *name, const Operand *x, int64_t rows, i
         .swizzle_bytes = TMA_ROW_BYTES};
 }
 
-/* [channels, x, y, images]; one spatial axis is an image of height 1. */
-static TensorMap window_map(const Im2col *c, int64_t groups, int pixels)
+TensorMap tma_image_map(const Product *p, int width, int height)
 {
+    const Im2col *c = &p->im2col;
     TensorMap map = {.name = "map_a",
                      .arg = c->input,
                      .rank = 4,
-                     .dims = {groups * c->channels, 1, 1, c->images},
-                     .box = {TMA_SLAB_DEPTH, pixels},
+                     .dims = {p->batch * c->channels, 1, 1, c->images},
+                     .stride_bytes = {ELEMENT_BYTES},
+                     .box = {TMA_SLAB_DEPTH, width, height, 1},
                      .steps = {1, 1, 1, 1},
-                     .swizzle_bytes = TMA_ROW_BYTES,
-                     .im2col = true};
+                     .swizzle_bytes = TMA_ROW_BYTES};
 
+    for (int i = 0; i < c->spatial; i++)
+        map.dims[1 + i] = c->size[c->spatial - 1 - i];
+    for (int i = 1; i < map.rank; i++)
+        map.stride_bytes[i] = map.stride_bytes[i - 1] * map.dims[i - 1];
+    return map;
+}
+
+static TensorMap window_map(const Product *p, int pixels)
+{
+    const Im2col *c = &p->im2col;
+    TensorMap map = tma_image_map(p, pixels, 1);
+
+    map.im2col = true;
     for (int i = 0; i < c->spatial; i++) {
         const WindowAxis *axis = &c->axes[c->spatial - 1 - i];
 
-        map.dims[1 + i] = c->size[c->spatial - 1 - i];
         map.steps[1 + i] = (int)axis->stride;
         map.lower[i] = (int)-axis->before;
         map.upper[i] = (int)(axis->after - (axis->taps - 1) * axis->dilation);
     }
-    map.stride_bytes[1] = map.dims[0] * ELEMENT_BYTES;
-    for (int i = 2; i < map.rank; i++)
-        map.stride_bytes[i] = map.stride_bytes[i - 1] * map.dims[i - 1];
     map.dims[0] *= joined_taps(c);
     map.dims[1] -= joined_taps(c) - 1;
     map.upper[0] += (int)joined_taps(c) - 1;
@@ -123,7 +132,7 @@ void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows
     const Product *p = &k->product;
 
     list_push(a, &s->maps,
-              p->im2col.spatial ? window_map(&p->im2col, p->batch, a_rows)
+              p->im2col.spatial ? window_map(p, a_rows)
                                 : strided_map("map_a", &p->a, p->m, p->k, a_rows));
     if (!p->layout.bits)
         list_push(a, &s->maps, strided_map("map_b", &p->b, p->n, p->k, b_rows));
