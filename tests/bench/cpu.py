@@ -75,7 +75,10 @@ def compare(program: Program, who: str, output: np.ndarray) -> None:
 
 
 def measure_ingot(program: Program, threads: int) -> dict[str, float]:
-    """Its start and its memory are those of the whole process."""
+    """Its start and its memory are those of the whole process.
+
+    Linux counts this process's size towards a child's peak, so a small model's reads too high.
+    """
     command = [str(word) for word in (program.executable, *program.call, "--threads", threads)]
     start = time.perf_counter()
     with subprocess.Popen([*command, "--output", str(program.folder / "outputs")]) as process:
