@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import gc
 import importlib
 import statistics
@@ -30,7 +29,6 @@ PEERS = {
     "gemm": "gemm.Gemm",
 }
 COMPILE_MODES = {"inductor": "default", "autotune": "max-autotune-no-cudagraphs"}
-LARGE_BYTES = 1 << 30
 WARM_UPS, BATCHES, BATCH_S, MOST_CALLS = 2, 15, 0.01, 30
 
 
@@ -57,21 +55,10 @@ class Rivals:
         save_file(self.peer.weights, path)
         self.peer.weights = {}  # the model keeps what it needs
         self.release()
-        self.peer.weights = {}  # the peer has its own, joined
-        torch.cuda.empty_cache()
         return path
 
-    def reference(self, lock: Path) -> NDArray[Any]:
-        """The output in true f32, from the same weights. Large models take turns, to fit."""
-        with lock.open("w") as turn:
-            if sum(weight.nbytes for weight in self.peer.weights.values()) > LARGE_BYTES:
-                torch.cuda.empty_cache()
-                fcntl.flock(turn, fcntl.LOCK_EX)
-            output = self.exact_output()
-            torch.cuda.empty_cache()
-        return output
-
-    def exact_output(self) -> NDArray[Any]:
+    def reference(self) -> NDArray[Any]:
+        """The output in true f32, from the same weights."""
         with self.device, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = self.kind(self.peer.workload, torch.float32, self.peer.weights)
             output = to_numpy(exact.call(*exact.args))
