@@ -135,7 +135,7 @@ static int64_t steps_ahead(const Machine *m, const Product *p, Choice c)
  */
 static int resident_blocks(const Product *p, Choice c)
 {
-    const bool light = p->m <= 2 && c.tile_rows <= 32 && p->dtype != DT_F32;
+    const bool light = p->m <= 2 && p->dtype != DT_F32;
 
     return c.warps == 4 || light ? 4 : 2;
 }
@@ -200,8 +200,7 @@ static int stages_within(const Product *p, Choice c, int64_t budget)
     return c.stages >= min64(steps, 2) ? c.stages : 0;
 }
 
-/* Equal parts of a row that make stages of about `bytes`, with whole pairs of pieces for each warp.
- */
+/* Equal parts of a row that make stages of about `bytes` and give each warp pairs of pieces. */
 static int64_t stage_bytes_near(const Product *p, Choice c, int64_t bytes)
 {
     const int64_t unit = 2 * PIECE_BYTES * c.warps;
@@ -230,11 +229,11 @@ bool cuda_takes_prologue(const Machine *m, const Product *p)
 static void propose_tiles(Arena *a, const Machine *m, const Product *p, Choice c,
                           SolutionList *list)
 {
-    for (int rows = 16; rows <= 64 && rows / 2 < max64(c.block_rows, 9); rows *= 2) {
+    for (int rows = 16; rows <= 32 && rows / 2 < max64(c.block_rows, 9); rows *= 2) {
         int64_t previous = 0;
 
         c.tile_rows = (int)min64(rows, c.block_rows);
-        if (rows > 16 && p->dtype == DT_F32 && rows * p->m > 256)
+        if (p->dtype == DT_F32 && rows * p->m > 256) /* too many sums for the registers */
             break;
         for (int bytes = 16384; bytes <= 32768; bytes *= 2) {
             c.stage_bytes = stage_bytes_near(p, c, bytes);
