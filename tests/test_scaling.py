@@ -1,15 +1,13 @@
 """The compiler's time and memory follow the model's size, whatever the model's shape."""
 
 import json
-import os
-import resource
-import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from harness import INGOT, MODELS
+from harness import INGOT, MODELS, execute
 
 FOR_GPU = ("--arch", "sm_90a", "--dtype", "f16")
 
@@ -21,20 +19,22 @@ class Cost:
     plan: dict
 
 
+# A child's peak memory starts at its parent's, so the parent has to be small. It also ends a
+# runaway after a minute of processor time.
+METER = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=sys.stderr)
+sys.exit(status != 0)
+"""
+
+
 def cost_of_planning(compiler, model, *flags):
-    """A runaway is killed after a minute of processor time."""
-    output = compiler.fresh("plan.json")
-    with output.open("w") as stream:
-        child = subprocess.Popen(
-            [INGOT, "plan", compiler.source(model), "--json", *map(str, flags)],
-            stdout=stream,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (60, 60)),
-        )
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    assert child.returncode == 0
-    seconds = usage.ru_utime + usage.ru_stime
-    return Cost(seconds, usage.ru_maxrss * 1024, json.loads(output.read_text()))
+    words = (INGOT, "plan", compiler.source(model), "--json", *flags)
+    result = execute(sys.executable, "-S", "-c", METER, *words)
+    seconds, kibibytes = result.stderr.split()[-2:]
+    return Cost(float(seconds), int(kibibytes) << 10, json.loads(result.stdout))
 
 
 def assert_in_proportion(small, large):
