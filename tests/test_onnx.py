@@ -416,6 +416,12 @@ def test_one_message_lists_all_that_is_refused(compiler):
     ]
 
 
+def test_a_long_list_of_refusals_is_whole(compiler):
+    nodes = [helper.make_node("Mystery", ["x"], [f"y{i}"]) for i in range(2000)]
+    message = refusal(compiler, model_of(nodes, {"x": counting(1)}, {"y0": f32(0)}))
+    assert message.count("not supported") == 2000
+
+
 def test_a_function_that_calls_itself_is_refused(compiler):
     model = parsed(
         """g (float[1] x) => (float[] y) { y = local.F(x) }

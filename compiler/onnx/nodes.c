@@ -125,7 +125,7 @@ const OnnxAttribute *call_attribute(const Call *c, const char *name)
 }
 
 /* An input that its function's caller left out. */
-static Symbol absent;
+static Symbol absent = {.flaw = "it is an input that was left out"};
 
 static Call resolve(Translator *t, Namespace *names, const OnnxNode *n)
 {

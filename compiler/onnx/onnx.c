@@ -3,10 +3,13 @@
 
 #include "onnx/translator.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
 #define PREAMBLE "import \"" ONNX_LIBRARY "\"\n"
+
+enum { LONGEST_LIST = 30000 }; /* bytes that fit in an error's message */
 
 bool onnx_is_model(const char *path)
 {
@@ -32,7 +35,8 @@ static void declare_output(Translator *t, Namespace *names, const OnnxPort *port
 {
     Arena *a = t->arena;
     Symbol *s = names_find(t, names, port->name);
-    const bool typed = port->type && (!port->type->tensor || port->type->tensor->element);
+    const OnnxTensorType *declared = port->type ? port->type->tensor : NULL;
+    const bool typed = declared ? declared->element != 0 : port->type != NULL;
     const char *flaw = s->flaw ? s->flaw : typed ? port_flaw(t, port) : NULL;
 
     if (flaw)
@@ -41,7 +45,7 @@ static void declare_output(Translator *t, Namespace *names, const OnnxPort *port
         return;
 
     const DType dtype =
-        typed ? onnx_element(port->type->tensor->element).dtype : symbol_node(t, s)->dtype;
+        declared && typed ? onnx_element(declared->element).dtype : symbol_node(t, s)->dtype;
     const bool plain = is_identifier(port->name) && !session_name_is_taken(t->session, port->name);
     list_push(a, &outputs->ports,
               arena_format(a, "%s: %s", plain ? port->name : spell_string(a, port->name),
@@ -74,6 +78,11 @@ static void report_refusals(const Translator *t)
 
     for (int i = 0; i < t->refusals.count; i++)
         emit(&w, "\n    %s", t->refusals.items[i]);
+    if (w.length > LONGEST_LIST) {
+        fprintf(stderr, "%s\n", writer_text(&w) + 1);
+        fail_at(&t->file->loc, "the %d parts of the model above cannot be compiled",
+                t->refusals.count);
+    }
     if (t->refusals.count)
         fail_at(&t->file->loc, "%d part%s of the model cannot be compiled:%s", t->refusals.count,
                 t->refusals.count == 1 ? "" : "s", writer_text(&w));
