@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import random
 import re
 import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from generator.model import Model
 from generator.rules import generate
@@ -15,6 +17,7 @@ from harness import Compiler
 
 STORAGE = ((), (), (), ("--dtype", "f16"), ("--dtype", "f16"), ("--dtype", "bf16"))
 QUANTIZE = ((),) * 9 + tuple(("--quantize", how) for how in ("int8", "int4:32", "int2:64"))
+TUNING = ("--tuning", "model.tuning")
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class Failure:
         )
 
     def __str__(self) -> str:
-        notes = [f"seed {self.model.seed}: {' '.join(self.words)}", *self.message.splitlines()[:8]]
-        return "".join(f"# {note}\n" for note in notes) + str(self.model)
+        notes = [f"seed {self.model.seed}: {' '.join(self.words)}", *self.message.splitlines()]
+        return "".join(f"# {note}\n" for note in notes if note) + str(self.model)
 
 
 @dataclass
@@ -48,13 +51,27 @@ class Campaign:
         """Why these models fail as one file, or nothing. A C compiler's warning counts."""
         source = self.compiler.source("".join(map(str, models)))
         try:
-            result = self.compiler(words[0], source, *words[1:], status=None)
+            choices = self.choose_solutions(source, words) if TUNING[0] in words else ""
+            result = self.compiler(words[0], source, *words[1:], status=None, cwd=source.parent)
         except subprocess.TimeoutExpired:
             return "it takes too long"
         finally:
             source.unlink()
         message = result.stderr.replace(f"{source.parent}/", "")
-        return message or (f"status {result.returncode}" if result.returncode else "")
+        message = message or (f"status {result.returncode}" if result.returncode else "")
+        return message and "".join(message.splitlines(keepends=True)[:8]) + "\n" + choices
+
+    def choose_solutions(self, source: Path, words: Sequence[str]) -> str:
+        """Writes a tuning file. A kernel's key picks its solution, so shrinking keeps it."""
+        flags = words[1 : words.index(TUNING[0])]
+        lines = ["ingot-tuning 1"]
+        for k in json.loads(self.compiler("plan", source, "--candidates", *flags).stdout)[
+            "kernels"
+        ]:
+            chosen = k["candidates"][int(k["key"], 16) % len(k["candidates"])]
+            lines.append(f"{k['machine']} {k['key']} {chosen['solution']}")
+        source.with_name(TUNING[1]).write_text(text := "\n".join(lines) + "\n")
+        return text
 
     def sift(self, models: list[Model], words: tuple[str, ...]) -> list[Model]:
         """The models that pass. The others are shrunk and recorded."""
@@ -92,11 +109,12 @@ class Campaign:
         rng = random.Random(seeds.start)
         flags = (*self.compiler.flags, "--random-weights", "--guard")
         flags += rng.choice(STORAGE) + rng.choice(QUANTIZE)
+        tuning = rng.choice(((), TUNING))
         models = [generate(seed) for seed in seeds]
         for fusion in self.fusions:
             models = self.sift(models, ("plan", *flags, *fusion))
             if self.command == "check":
-                models = self.sift(models, ("check", *flags, *fusion, "--repeat", "2"))
+                models = self.sift(models, ("check", *flags, *fusion, *tuning, "--repeat", "2"))
         self.passed += len(models)
 
 
