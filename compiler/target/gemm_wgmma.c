@@ -2,6 +2,7 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/residency.h"
 #include "target/tma.h"
 
 #include <math.h>
@@ -12,8 +13,7 @@ enum {
     MAX_CLUSTER = 8,
     MAX_STAGES = 24,
     MAX_GRID = 65535,
-    UNIT_BYTES = 544,      /* of 8 x 16 sums */
-    RESERVED_BYTES = 1024, /* that the driver takes for each resident block */
+    UNIT_BYTES = 544, /* of 8 x 16 sums */
 };
 
 typedef struct {
@@ -44,11 +44,6 @@ static const Choice tiles[] = {
     {.m = 32, .n = 128, .swapped = true},
 };
 
-static int half_of_shared(const Machine *m)
-{
-    return (m->shared_bytes - RESERVED_BYTES) / 2;
-}
-
 static int stage_bytes(const Choice *c)
 {
     return (c->m + c->n) * TMA_ROW_BYTES;
@@ -76,7 +71,7 @@ static double cost(const Machine *m, const Kernel *k, const Choice *c, double by
                  blocks = (double)block_count(p, c);
     /* Large clusters leave some processors over. */
     const double waves = ceil(blocks / (m->processors * (c->split * c->multicast > 2 ? 0.91 : 1)));
-    const bool shares = shared_bytes(c) <= half_of_shared(m);
+    const bool shares = shared_bytes(c) <= shared_budget(m, 2);
     const double late =
         operand_is_early(k->args.items, &p->b) && shares ? slabs - c->stages : slabs;
 
@@ -117,7 +112,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, do
     s->grid[1] = ceil_div(p->m, c->m);
     s->grid[2] = p->batch;
     s->cluster[0] = c->split * c->multicast;
-    s->shared_bytes = c->padded ? half_of_shared(m) : shared_bytes(c);
+    s->shared_bytes = c->padded ? shared_budget(m, 2) : shared_bytes(c);
     s->cost_us = cost(m, k, c, bytes);
     tma_add_maps(a, s, k, c->m / c->multicast, c->n);
 }
@@ -127,7 +122,7 @@ static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, dou
                       SolutionList *list)
 {
     const int64_t slabs = ceil_div(tma_slabs(&k->product), c.split);
-    const int budgets[] = {half_of_shared(m), m->shared_bytes};
+    const int budgets[] = {shared_budget(m, 2), m->shared_bytes};
     int previous = 0;
 
     for (int i = 0; i < COUNT(budgets); i++) {
