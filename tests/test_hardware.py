@@ -13,6 +13,8 @@ from sweep import Sweep, rotations
 from test_cuda_families import add_conv, add_einsum, add_linear
 
 AWKWARD = ["-D", "D=100", "-D", "H=5", "-D", "T=19", "-D", "B=3", "-D", "LAYERS=2"]
+# A refused cubin is an error to the driver, and the way that a program comes to use its PTX.
+SANITIZER_FLAGS = ["--error-exitcode", "9", "--report-api-errors", "no"]
 
 
 def tokens(batch, length):
@@ -26,7 +28,7 @@ def under_memcheck(program, inputs):
         pytest.skip("needs compute-sanitizer")
     output = program.compiler.fresh("outputs.safetensors")
     flags = [*program.compiler.input_flags(inputs), "--output", output]
-    report = execute(sanitizer, "--error-exitcode", "9", program.executable, *flags).stdout
+    report = execute(sanitizer, *SANITIZER_FLAGS, program.executable, *flags).stdout
     assert "ERROR SUMMARY: 0 errors" in report
     return load_file(output)
 
