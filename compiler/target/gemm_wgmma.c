@@ -72,19 +72,20 @@ static double cost(const Machine *m, const Kernel *k, const Choice *c, double by
     /* Large clusters leave some processors over. */
     const double waves = ceil(blocks / (m->processors * (c->split * c->multicast > 2 ? 0.91 : 1)));
     const bool shares = shared_bytes(c) <= shared_budget(m, 2);
-    const double late =
-        operand_is_early(k->args.items, &p->b) && shares ? slabs - c->stages : slabs;
+    const double late = operand_is_early(k->args.items, &p->b) ? slabs - c->stages : slabs;
 
     /* After the wait, a block takes in its rows of `a` and what did not fit of `b`. */
     const double a_bytes = slabs * c->m * TMA_ROW_BYTES, b_bytes = late * c->n * TMA_ROW_BYTES;
-    const double intake = waves * (a_bytes * (p->im2col.spatial ? 2.6 : 1) + b_bytes) / 260e3;
-    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 30e6 +
+    const double intake = waves * (a_bytes * (p->im2col.spatial ? 3 : 1) + b_bytes) / 440e3;
+    const double from_l2 = blocks * (a_bytes / c->multicast + b_bytes) / 59e6 +
                            blocks * slabs * c->n * TMA_ROW_BYTES / 16e6;
     const double refills = (slabs / c->stages - 1) * 0.55;
     const double exchanges =
-        (c->split > 1 ? 0.2 + c->m * c->n * 1.5e-4 : 0) + (c->multicast > 1 ? 0.25 : 0);
+        (c->split > 1 ? 0.2 + c->m * c->n * 1.25e-4 : 0) + (c->multicast > 1 ? 0.25 : 0);
     const double crowding =
-        blocks * 7e-4 + shared_bytes(c) * 3.8e-6 + (shares ? 0 : 1.4 * (waves - 1));
+        shared_bytes(c) * 5e-6 + (shares ? 0 : 1.1 * (waves - 1)) +
+        (blocks > 0.85 * m->processors && blocks <= m->processors ? slabs * stage_bytes(c) * 1e-6
+                                                                  : 0);
     const double least =
         fmax(1.1 * bytes / m->bytes_per_us, 1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m *
                                                 c->n / (m->flops_per_us / m->processors));
