@@ -339,6 +339,10 @@ static void find_siblings(Fusion *f, Table *families, Node *n)
 
     if (!*siblings || ((NodeList *)*siblings)->count == MAX_SIBLINGS)
         *siblings = arena_new(f->arena, NodeList);
+    if (m.stack && !q.bits && n->op == OP_CONTRACT &&
+        shape_equal(without_reshape(m.stack)->shape,
+                    SHAPE(shape_last(n->shape), m.stack->shape.dims[2])))
+        value_of(f, without_reshape(m.stack))->matrix = true;
     value_of(f, n)->siblings = *siblings;
     list_push(f->arena, value_of(f, n)->siblings, n);
 }

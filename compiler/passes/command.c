@@ -162,6 +162,14 @@ static const Expr *sketch_leaf(Lowering *l, Node *n, const Expr *index)
 
     if (n->entry != STATIC && d->group && value_of(f, n)->group == d->group)
         return is_product(n) ? accumulator(d, n, index) : lower_definition(l, n, index);
+    if (l->table && value_of(f, n)->matrix) {
+        ExprPool *p = &f->exprs;
+        const int64_t *dims = n->shape.dims;
+
+        return sketch_matrix(d, build_reshape(f->graph, n, SHAPE(1, dims[0], dims[1])),
+                             weight_storage(f, n, true), index_const(p, 0),
+                             index_div(p, index, dims[1]), index_mod(p, index, dims[1]));
+    }
 
     const int arg = n->entry == STATIC ? sketch_weight(d, n, weight_storage(f, n, l->table))
                                        : bind_access(d, buffer_of(d, n), &index, n, NULL);

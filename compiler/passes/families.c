@@ -127,24 +127,32 @@ static Node *arranged_rows(Graph *g, const Group *group, int part)
     return build_concat(g, segments, group->blocks.count, 1);
 }
 
-/* Prepares [matrices, n, length] as the layout says, and gives the element at `column` of the row
- * that VAR_BATCH and VAR_ROW choose. */
-static const Expr *weight_element(Sketch *d, Node *rows, DType type, const Expr *column, int *arg)
+const Expr *sketch_matrix(Sketch *d, Node *stack, DType type, const Expr *matrix, const Expr *row,
+                          const Expr *column)
 {
     Graph *g = d->fusion->graph;
     ExprPool *p = &d->fusion->exprs;
-    const Product *product = &d->kernel->product;
-    const int64_t panel = max64(product->layout.panel, 1), panels = ceil_div(product->n, panel);
-    const int64_t length = shape_last(rows->shape);
-    const Expr *row = index_var(p, VAR_ROW, product->n);
-    const Expr *strip = index_join(p, product->b_matrix, panels, index_div(p, row, panel));
+    const int64_t panel = max64(target_panel(&d->fusion->options->target), 1);
+    const int64_t rows = stack->shape.dims[1], length = stack->shape.dims[2],
+                  panels = ceil_div(rows, panel);
+    const Expr *strip = index_join(p, matrix, panels, index_div(p, row, panel));
 
-    rows = build_pad(g, rows, 1, 0, panels * panel - product->n, (Scalar){0});
-    rows = build_reshape(g, rows, SHAPE(rows->shape.dims[0] * panels, panel, length));
-    *arg = sketch_weight(d, build_move_axis(g, rows, 1, 2), type);
+    stack = build_pad(g, stack, 1, 0, panels * panel - rows, (Scalar){0});
+    stack = build_reshape(g, stack, SHAPE(stack->shape.dims[0] * panels, panel, length));
     return expr_load(
-        p, *arg, type,
+        p, sketch_weight(d, build_move_axis(g, stack, 1, 2), type), type,
         index_join(p, index_join(p, strip, length, column), panel, index_mod(p, row, panel)));
+}
+
+/* The element at `column` of the row that VAR_BATCH and VAR_ROW choose. */
+static const Expr *weight_element(Sketch *d, Node *stack, DType type, const Expr *column, int *arg)
+{
+    const Product *product = &d->kernel->product;
+    const Expr *row = index_var(&d->fusion->exprs, VAR_ROW, product->n);
+    const Expr *element = sketch_matrix(d, stack, type, product->b_matrix, row, column);
+
+    *arg = element->arg;
+    return element;
 }
 
 static const Expr *dequantized_element(Sketch *d, const Expr *column, bool has_zeros)

@@ -28,6 +28,7 @@ typedef struct {
     bool stored;
     bool operand; /* a product or attention reads it from memory */
     bool lazy;    /* static, yet computed by the kernel from coordinates or from a smaller weight */
+    bool matrix;  /* static, and a product reads it whole; a gather then shares that layout */
     bool stage;   /* a reduction that the threads of a row make together */
     bool prologue; /* computed by the product kernels that read it; so are its views */
     DType storage;
@@ -226,5 +227,9 @@ const Expr *chunked_index(ExprPool *p, int64_t count, int lanes);
 /* families.c: the kernels of products, attention, scans and sorts. */
 Product product_problem(Fusion *f, Node *n); /* only its sizes, type and weight format */
 void sketch_family(Sketch *d);
+
+/* Prepares the static [matrices, rows, columns] as products read it, and gives one element. */
+const Expr *sketch_matrix(Sketch *d, Node *stack, DType type, const Expr *matrix, const Expr *row,
+                          const Expr *column);
 
 #endif

@@ -1,0 +1,65 @@
+"""What fuses into what, read off the plan, and that the fused kernels are right."""
+
+import pytest
+
+from harness import MODELS
+
+CUDA = ("--arch", "sm_90a", "--dtype", "f16")
+ROTATED = """
+state cache: dtype[8, 2, 16]
+entry step(x: f16[1, 64], at: i64[1], turn: f32[2, 8]) -> (y) {
+    k = reshape(linear(weights.k, rms_norm(weights.norm, x), 32), [1, 2, 16])
+    a, b = k[..., :8], k[..., 8:]
+    cache[at] = concat([a * turn[0] - b * turn[1], b * turn[0] + a * turn[1]], -1)
+    return linear(weights.v, rms_norm(weights.norm, x), 32)
+}"""
+GATED = """
+entry f(x: f16[40, 64]) -> (y) {
+    return silu(linear(weights.gate, x, 48)) * linear(weights.up, x, 48)
+}"""
+SPELT_OUT = """
+entry f(q: f16[2, 3, 40, 32], k: f16[2, 3, 40, 32], v: f16[2, 3, 40, 32], pad: bool[2, 1, 1, 40])
+    -> (y) {
+    scores = f32(q) @ transpose(f32(k), [0, 1, 3, 2]) / sqrt(32)
+    return softmax(where(pad, -1e30, scores)) @ f32(v)
+}"""
+TIED = """
+entry f(ids: i64[3]) -> (logits) {
+    table = param(weights.table, [1001, 64])
+    return affine(table[ids], table)
+}"""
+
+
+def kinds(compiler, model, *flags):
+    (chosen,) = compiler.plan(model, *flags)["entries"]
+    return [command["kernel"].split("_")[0] for command in chosen["commands"]]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [(ROTATED, ["product"]), (GATED, ["product"]), (SPELT_OUT, ["attention", "rows"])],
+    ids=["rotated", "gated", "spelt-out"],
+)
+def test_neighbours_share_a_kernel(emulated, source, expected):
+    assert kinds(emulated, source, "--dtype", "f16") == expected
+    assert "ok:" in emulated.check(source, "--dtype", "f16")
+
+
+@pytest.mark.parametrize(
+    ("model", "entry", "steps"),
+    [("bert", "encode", 7), ("llama", "decode", 5), ("gpt2", "decode", 5)],
+)
+def test_a_layer_takes_few_steps_and_no_new_kernel(compiler, model, entry, steps):
+    compiler.flags = ("--target", "cuda", *CUDA)
+    plans = [compiler.plan(MODELS / f"{model}.ingot", "-D", f"LAYERS={n}") for n in (3, 4)]
+    commands = [next(e for e in p["entries"] if e["name"] == entry)["commands"] for p in plans]
+    assert len(commands[1]) - len(commands[0]) == steps
+    assert len({c["kernel"] for c in commands[1]}) == len({c["kernel"] for c in commands[0]})
+
+
+def test_a_tied_table_is_stored_once(target):
+    table_bytes = 1001 * 64 * 4
+    assert (
+        table_bytes <= target.plan(TIED, "--dtype", "f32")["memory"]["weights"] < 1.1 * table_bytes
+    )
+    assert "ok:" in target.check(TIED, "--dtype", "f32")
