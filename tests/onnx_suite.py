@@ -213,9 +213,12 @@ def find_cases(pattern: str, every: int = 1) -> list[Case]:
 
 
 def admit(compiler: Compiler, case: Case) -> Case | Verdict:
-    """The first variant that can be planned, or why there is none."""
+    """The first variant that can be planned, or why there is none.
+
+    It plans for the CPU, as looking for a GPU takes far longer than a plan does.
+    """
     for variant in case.variants():
-        result = compiler("plan", save(compiler, variant.model), *compiler.flags, status=None)
+        result = compiler("plan", save(compiler, variant.model), "--target", "cpu", status=None)
         if result.returncode == 0:
             return variant
         if result.returncode != 1:
