@@ -1,5 +1,6 @@
 """What fuses into what, read off the plan, and that the fused kernels are right."""
 
+import numpy as np
 import pytest
 
 from harness import MODELS
@@ -63,3 +64,15 @@ def test_a_tied_table_is_stored_once(target):
         table_bytes <= target.plan(TIED, "--dtype", "f32")["memory"]["weights"] < 1.1 * table_bytes
     )
     assert "ok:" in target.check(TIED, "--dtype", "f32")
+
+
+def test_a_sorted_copy_equals_its_original(compiler):
+    source = """
+    entry f(x: f32[5000, 16]) -> (smaller) {
+        p = flatten(linear(weights.score, x, 1))
+        ordered = p[argsort(p)]
+        first = p[none, :100]
+        return sum(i32(ordered[:, none] < first) - i32(p[:, none] < first), 0)
+    }"""
+    x = np.random.default_rng(0).standard_normal((5000, 16), np.float32)
+    assert not compiler.run(source, {"x": x}, "--dtype", "f16")["smaller"].any()

@@ -120,12 +120,16 @@ void choose_storage(Fusion *f)
 
     for (int i = 0; i < nodes.count; i++)
         inherit_traits(nodes.items[i], all);
-    for (int i = nodes.count - 1; i >= 0; i--) {
+    for (int i = nodes.count - 1; i >= 0; i--)
+        demand_precision(nodes.items[i], all);
+    for (int i = 0; i < nodes.count; i++) {
         const Node *n = nodes.items[i];
-        const Traits *t = &all[n->id];
+        Traits *t = &all[n->id];
         Value *v = value_of(f, n);
 
-        demand_precision(n, all);
+        /* Elements that were only moved still have to equal their originals. */
+        if (ops[n->op].is_view || n->op == OP_GATHER || n->op == OP_PAD)
+            t->precise |= all[n->inputs[0]->id].precise;
 
         const bool declared =
             n->op == OP_INPUT || n->op == OP_STATE || n->op == OP_SCATTER || ops[n->op].is_root;
