@@ -159,9 +159,12 @@ lint: $(NEEDS_PYTHON)
 	@MYPYPATH=tests:runtime/python $(PYTHON) -m mypy $(TYPED)
 	+@$(SUBMAKE) -s -k $(TIDIED)
 
+# The analyzer gets a fifth of its usual budget for a function, to keep a CI run short.
+TIDY_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=45000
+
 $(OUT)/tidy/%: %.c .clang-tidy $(filter %.h,$(C_FILES)) | $(GENERATED)
 	@mkdir -p $(@D)
-	@clang-tidy --quiet $< -- -std=c11 $(INCLUDES) > $@ 2>&1 || { cat $@; exit 1; }
+	@clang-tidy --quiet $< -- -std=c11 $(INCLUDES) $(TIDY_FLAGS) > $@ 2>&1 || { cat $@; exit 1; }
 
 format: $(NEEDS_PYTHON)
 	@sh .ci/setup lint

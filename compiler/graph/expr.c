@@ -199,6 +199,7 @@ const Expr *expr_map(ExprPool *p, Fn fn, const Expr *const *operands)
     Scalar values[MAX_ARITY];
     int known = 0;
 
+    ASSERT(arity <= MAX_ARITY);
     for (int i = 0; i < arity && operands[i]->kind == EX_CONST; i++)
         values[known++] = operands[i]->value;
     if (known == arity)
@@ -219,6 +220,7 @@ const Expr *expr_binary(ExprPool *p, Fn fn, const Expr *a, const Expr *b)
 {
     const Expr *operands[MAX_ARITY] = {a, b};
 
+    ASSERT(fns[fn].arity <= 2);
     return expr_map(p, fn, operands);
 }
 

@@ -28,6 +28,7 @@ static void add_term(Sum *s, const Expr *atom, int64_t factor)
 {
     int i = find_term(s, atom);
 
+    ASSERT(i < s->count);
     if (i < 0) {
         if (s->count == MAX_TERMS)
             fail("an index has more than %d terms", MAX_TERMS);

@@ -170,7 +170,7 @@ const Expr *lower(Lowering *l, Node *n, const Expr *index);
 const Expr *lower_definition(Lowering *l, Node *n, const Expr *index);
 
 /* The element of a convolution's input under tap number `tap` of output pixel number `pixel`. */
-const Expr *lower_tap(Lowering *l, Node *conv, const Expr *pixel, const Expr *tap,
+const Expr *lower_tap(Lowering *l, Node *n, const Expr *pixel, const Expr *tap,
                       const Expr *channel);
 
 /* A scatter's update. Both conditions may be constant. */
@@ -178,7 +178,7 @@ typedef struct {
     const Expr *index, *value, *applies, *faults;
 } Update;
 
-Update lower_update(Lowering *l, Node *scatter, const Expr *index);
+Update lower_update(Lowering *l, Node *n, const Expr *index);
 
 /* The index in a transparent node's operand. */
 const Expr *view_index(ExprPool *p, const Node *n, const Expr *index);
