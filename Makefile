@@ -105,7 +105,7 @@ PYTHON := $(VENV)/bin/python
 NEEDS_PYTHON := python
 endif
 
-RUN_PYTHON := INGOT='$(INGOT)' INGOT_OUT='$(OUT)' PYTHONPATH=tests $(PYTHON)
+RUN_PYTHON := env -u MAKEFLAGS -u MAKELEVEL INGOT='$(INGOT)' INGOT_OUT='$(OUT)' PYTHONPATH=tests $(PYTHON)
 CORES := $(shell nproc)
 
 .PHONY: compiler python

@@ -30,6 +30,9 @@ PRODUCT = "entry f(x: f16[%d, 512]) -> (y) { return linear(weights.w, x, 1024) }
 PROBLEMS = {
     "top_k": "entry f(x: f32[2, 50000]) -> (values, places) { return topk(x, 8) }",
     "attention": "entry f(x: f16[1, 256, 4, 64]) -> (y) { return attention(x, x, x) }",
+    "conv": """entry f(x: f32[8, 256, 28, 28]) -> (y) {
+        return conv(x, param(weights.w, [256, 8, 3, 3]), padding = 1, groups = 32)
+    }""",
     "gemv": PRODUCT % 1,
     "gemm": PRODUCT % 4096,
 }

@@ -122,6 +122,8 @@ static void bound_movement(const Bounding *b)
 
 static void bound_gather(const Bounding *b)
 {
+    ASSERT(b->node->inputs[1]);
+
     const int64_t places = node_count(b->node->inputs[1]), size = node_count(b->node) / places;
 
     bound_movement(b);
