@@ -202,6 +202,7 @@ void cuda_emit_epilogue(Writer *w, const Kernel *k)
 
         add_part(&in, &s->body, s->first / product->chunk_width);
     }
+    ASSERT(in.parts.count > 0);
     emit_inputs(&in);
     emit_function(&in, FINISH);
 }
