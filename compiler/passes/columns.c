@@ -89,6 +89,7 @@ static bool find_sources(Fusion *f, const Group *group, Block *b, Node *n)
         Node *product = accesses.items[i].node;
 
         if (!is_product(product) || value_of(f, product)->readers.count != 1 ||
+            value_of(f, product)->replaced ||
             !tabulate(f, accesses.items[i], b->length, &b->sources[i]))
             return false;
         if (i == 0 || product != accesses.items[0].node)
