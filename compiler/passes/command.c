@@ -47,83 +47,85 @@ static const char *value_name(Fusion *f, const Node *n)
                                                 : path;
 }
 
-static Buffer *buffer_of(Sketch *d, Node *n)
+static Buffer *buffer_of(Sketch *sketch, Node *n)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
     Value *v = value_of(f, n);
 
     if (v->buffer)
         return v->buffer;
     if (n->op == OP_INPUT)
-        return d->routine->inputs.items[n->attrs.port.index];
+        return sketch->routine->inputs.items[n->attrs.port.index];
     if (n->op == OP_OUTPUT)
-        return d->routine->outputs.items[n->attrs.port.index];
+        return sketch->routine->outputs.items[n->attrs.port.index];
     if (n->op == OP_STATE || (n->op == OP_WRITE && !v->deferred))
         return f->program->states.items[n->attrs.port.index];
     if (v->replaces)
-        return v->buffer = buffer_of(d, v->replaces);
+        return v->buffer = buffer_of(sketch, v->replaces);
     v->buffer = buffer_create(f->arena, BUFFER_ACTIVATION, value_name(f, n), v->storage,
                               n->op == OP_WRITE ? domain_of(n) : n->shape);
-    list_push(f->arena, &d->routine->temporaries, v->buffer);
+    list_push(f->arena, &sketch->routine->temporaries, v->buffer);
     return v->buffer;
 }
 
 /* The argument for `count` elements of the buffer, from `first`. */
-static int bind_part(Sketch *d, Buffer *buffer, int64_t first, int64_t count, Node *before,
+static int bind_part(Sketch *sketch, Buffer *buffer, int64_t first, int64_t count, Node *before,
                      Node *after)
 {
     const int64_t offset_bytes = first * dtype_bytes(buffer->dtype);
     int arg = 0;
 
-    while (arg < d->bindings.count && (d->bindings.items[arg].buffer != buffer ||
-                                       d->bindings.items[arg].offset_bytes != offset_bytes ||
-                                       d->kernel->args.items[arg].count != count))
+    while (arg < sketch->bindings.count &&
+           (sketch->bindings.items[arg].buffer != buffer ||
+            sketch->bindings.items[arg].offset_bytes != offset_bytes ||
+            sketch->kernel->args.items[arg].count != count))
         arg++;
-    if (arg == d->bindings.count) {
-        list_push(d->fusion->arena, &d->bindings,
+    if (arg == sketch->bindings.count) {
+        list_push(sketch->fusion->arena, &sketch->bindings,
                   (Binding){.buffer = buffer, .offset_bytes = offset_bytes});
-        list_push(d->fusion->arena, &d->kernel->args,
+        list_push(sketch->fusion->arena, &sketch->kernel->args,
                   (Arg){.dtype = buffer->dtype,
                         .count = count,
                         .constant = buffer->kind == BUFFER_WEIGHT});
     }
     if (before) {
-        d->bindings.items[arg].before = before;
-        d->kernel->args.items[arg].read = true;
+        sketch->bindings.items[arg].before = before;
+        sketch->kernel->args.items[arg].read = true;
     }
     if (after) {
-        d->bindings.items[arg].after = after;
-        d->kernel->args.items[arg].written = true;
+        sketch->bindings.items[arg].after = after;
+        sketch->kernel->args.items[arg].written = true;
     }
     return arg;
 }
 
-static int bind(Sketch *d, Buffer *buffer, Node *before, Node *after)
+static int bind(Sketch *sketch, Buffer *buffer, Node *before, Node *after)
 {
-    return bind_part(d, buffer, 0, shape_count(buffer->shape), before, after);
+    return bind_part(sketch, buffer, 0, shape_count(buffer->shape), before, after);
 }
 
 /* Binds the buffer for an access at `*index`. If that stays within one slice of a state, as a
  * layer's does in a cache, the argument is the slice, and the index is made relative to it. */
-static int bind_access(Sketch *d, Buffer *buffer, const Expr **index, Node *before, Node *after)
+static int bind_access(Sketch *sketch, Buffer *buffer, const Expr **index, Node *before,
+                       Node *after)
 {
     const int64_t slice = shape_stride(buffer->shape, 0), first = (*index)->low / slice * slice;
 
     if (buffer->kind != BUFFER_STATE || slice * dtype_bytes(buffer->dtype) % 16 ||
         (*index)->high >= first + slice)
-        return bind(d, buffer, before, after);
-    *index = index_affine(&d->fusion->exprs, *index, 1, -first);
-    return bind_part(d, buffer, first, slice, before, after);
+        return bind(sketch, buffer, before, after);
+    *index = index_affine(&sketch->fusion->exprs, *index, 1, -first);
+    return bind_part(sketch, buffer, first, slice, before, after);
 }
 
-int sketch_write(Sketch *d, Node *n)
+int sketch_write(Sketch *sketch, Node *n)
 {
-    return bind(d, buffer_of(d, n), NULL, n);
+    return bind(sketch, buffer_of(sketch, n), NULL, n);
 }
 
-int sketch_weight(Sketch *d, Node *n, DType storage)
+int sketch_weight(Sketch *sketch, Node *n, DType storage)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
     Node *recipe = without_reshape(build_cast(f->graph, without_reshape(n), storage));
     void **buffer = table_slot(f->arena, &f->weights, &recipe->id, sizeof recipe->id);
 
@@ -135,16 +137,16 @@ int sketch_weight(Sketch *d, Node *n, DType storage)
         list_push(f->arena, &f->program->weights, b);
         *buffer = b;
     }
-    return bind(d, *buffer, recipe, NULL);
+    return bind(sketch, *buffer, recipe, NULL);
 }
 
 /* The accumulator that holds this element of one of the segment's products. */
-static const Expr *accumulator(Sketch *d, const Node *product, const Expr *index)
+static const Expr *accumulator(Sketch *sketch, const Node *product, const Expr *index)
 {
-    ExprPool *p = &d->fusion->exprs;
-    const Block *b = d->block;
+    ExprPool *p = &sketch->fusion->exprs;
+    const Block *b = sketch->block;
     const int64_t column = index_evaluate(index, (int64_t[VAR_COUNT]){0});
-    const int lanes = d->kernel->product.chunk_width / b->source_count;
+    const int lanes = sketch->kernel->product.chunk_width / b->source_count;
     int source = 0;
 
     while (b->sources[source].product != product || first_column(&b->sources[source]) != column) {
@@ -157,64 +159,65 @@ static const Expr *accumulator(Sketch *d, const Node *product, const Expr *index
 
 static const Expr *sketch_leaf(Lowering *l, Node *n, const Expr *index)
 {
-    Sketch *d = l->context;
-    Fusion *f = d->fusion;
+    Sketch *sketch = l->context;
+    Fusion *f = sketch->fusion;
 
-    if (n->entry != STATIC && d->group && value_of(f, n)->group == d->group)
-        return is_product(n) ? accumulator(d, n, index) : lower_definition(l, n, index);
+    if (n->entry != STATIC && sketch->group && value_of(f, n)->group == sketch->group)
+        return is_product(n) ? accumulator(sketch, n, index) : lower_definition(l, n, index);
     if (l->table && value_of(f, n)->matrix) {
         ExprPool *p = &f->exprs;
         const int64_t *dims = n->shape.dims;
 
-        return sketch_matrix(d, build_reshape(f->graph, n, SHAPE(1, dims[0], dims[1])),
+        return sketch_matrix(sketch, build_reshape(f->graph, n, SHAPE(1, dims[0], dims[1])),
                              weight_storage(f, n, true), index_const(p, 0),
                              index_div(p, index, dims[1]), index_mod(p, index, dims[1]));
     }
 
-    const int arg = n->entry == STATIC ? sketch_weight(d, n, weight_storage(f, n, l->table))
-                                       : bind_access(d, buffer_of(d, n), &index, n, NULL);
-    return expr_load(&f->exprs, arg, d->kernel->args.items[arg].dtype, index);
+    const int arg = n->entry == STATIC ? sketch_weight(sketch, n, weight_storage(f, n, l->table))
+                                       : bind_access(sketch, buffer_of(sketch, n), &index, n, NULL);
+    return expr_load(&f->exprs, arg, sketch->kernel->args.items[arg].dtype, index);
 }
 
-Lowering sketch_lowering(Sketch *d, Body *body)
+Lowering sketch_lowering(Sketch *sketch, Body *body)
 {
-    return (Lowering){.fusion = d->fusion, .leaf = sketch_leaf, .context = d, .body = body};
+    return (Lowering){
+        .fusion = sketch->fusion, .leaf = sketch_leaf, .context = sketch, .body = body};
 }
 
-void sketch_finish(Sketch *d, const Lowering *l)
+void sketch_finish(Sketch *sketch, const Lowering *l)
 {
     for (int i = 0; i < l->visited.count; i++) {
         Node *n = l->visited.items[i];
 
         if (n->entry != STATIC && !is_transparent(n) && !ops[n->op].is_root)
-            list_push(d->fusion->scratch, &d->fused, n);
+            list_push(sketch->fusion->scratch, &sketch->fused, n);
     }
 }
 
-static void add_store(Sketch *d, Body *body, Store store)
+static void add_store(Sketch *sketch, Body *body, Store store)
 {
     if (store.guard && store.guard->kind == EX_CONST) {
         if (!store.guard->value.i)
             return;
         store.guard = NULL;
     }
-    d->kernel->faults |= store.fault != 0;
-    list_push(d->fusion->arena, &body->stores, store);
+    sketch->kernel->faults |= store.fault != 0;
+    list_push(sketch->fusion->arena, &body->stores, store);
 }
 
-static void store_update(Sketch *d, Lowering *l, Node *n, const Expr *index, bool per_row)
+static void store_update(Sketch *sketch, Lowering *l, Node *n, const Expr *index, bool per_row)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
     Update u = lower_update(l, n, index);
-    const int arg =
-        bind_access(d, buffer_of(d, n), &u.index, without_reshape(n->inputs[SCATTER_X]), n);
+    const int arg = bind_access(sketch, buffer_of(sketch, n), &u.index,
+                                without_reshape(n->inputs[SCATTER_X]), n);
 
     if (!n->attrs.scatter.replaces)
         u.value = expr_binary(&f->exprs, n->attrs.scatter.combine,
                               expr_load(&f->exprs, arg, n->dtype, u.index), u.value);
-    add_store(d, l->body, (Store){arg, 0, u.index, u.value, u.applies, per_row});
-    add_store(d, l->body, (Store){NO_ARG, fault_code(f, n), NULL, NULL, u.faults, per_row});
-    list_push(f->scratch, &d->fused, n);
+    add_store(sketch, l->body, (Store){arg, 0, u.index, u.value, u.applies, per_row});
+    add_store(sketch, l->body, (Store){NO_ARG, fault_code(f, n), NULL, NULL, u.faults, per_row});
+    list_push(f->scratch, &sketch->fused, n);
 }
 
 static bool is_read_elsewhere(const Fusion *f, const Node *n)
@@ -227,9 +230,10 @@ static bool is_read_elsewhere(const Fusion *f, const Node *n)
     return v->replaced;
 }
 
-void sketch_stores(Sketch *d, Lowering *l, const Block *b, const Expr *element, const Expr *row)
+void sketch_stores(Sketch *sketch, Lowering *l, const Block *b, const Expr *element,
+                   const Expr *row)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
 
     l->element = element;
     for (int i = 0; i < b->members.count; i++) {
@@ -238,17 +242,18 @@ void sketch_stores(Sketch *d, Lowering *l, const Block *b, const Expr *element, 
         const Expr *index = per_row ? row : element;
 
         if (n->op == OP_SCATTER) {
-            store_update(d, l, n, index, per_row);
+            store_update(sketch, l, n, index, per_row);
         } else if (n->op == OP_REQUIRE) {
             const Expr *holds = lower(l, n, index);
 
-            add_store(d, l->body,
+            add_store(sketch, l->body,
                       (Store){NO_ARG, fault_code(f, n), NULL, NULL,
                               expr_map(&f->exprs, FN_NOT, &holds), per_row});
         } else if (ops[n->op].is_root || is_read_elsewhere(f, n)) {
             const Expr *value = lower(l, n, index);
 
-            add_store(d, l->body, (Store){sketch_write(d, n), 0, index, value, NULL, per_row});
+            add_store(sketch, l->body,
+                      (Store){sketch_write(sketch, n), 0, index, value, NULL, per_row});
         }
     }
 }
@@ -282,11 +287,11 @@ static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width,
                       chunked_index(p, width, body->lanes));
 }
 
-static void sketch_rows(Sketch *d, const Block *b)
+static void sketch_rows(Sketch *sketch, const Block *b)
 {
-    Fusion *f = d->fusion;
-    Body *body = &d->kernel->body;
-    Lowering l = sketch_lowering(d, body);
+    Fusion *f = sketch->fusion;
+    Body *body = &sketch->kernel->body;
+    Lowering l = sketch_lowering(sketch, body);
     const Shape shape = b->width ? SHAPE(b->count) : domain_of(b->members.items[0]);
     bool has_folds = false;
 
@@ -294,8 +299,8 @@ static void sketch_rows(Sketch *d, const Block *b)
         has_folds |= value_of(f, b->members.items[i])->has_folds;
 
     const Expr *element = shape_body(f, body, shape, b->width, has_folds);
-    sketch_stores(d, &l, b, element, index_var(&f->exprs, VAR_ROW, body->rows));
-    sketch_finish(d, &l);
+    sketch_stores(sketch, &l, b, element, index_var(&f->exprs, VAR_ROW, body->rows));
+    sketch_finish(sketch, &l);
 }
 
 static int compare_ids(const void *left, const void *right)
@@ -309,52 +314,54 @@ static Sketch begin(Fusion *f, Routine *routine, Group *group)
         .fusion = f, .routine = routine, .group = group, .kernel = arena_new(f->arena, Kernel)};
 }
 
-static void commit(Sketch *d, const Node *origin)
+static void commit(Sketch *sketch, const Node *origin)
 {
-    Arena *a = d->fusion->arena;
-    const ExprList all = kernel_expressions(d->fusion->scratch, d->kernel);
+    Arena *a = sketch->fusion->arena;
+    const ExprList all = kernel_expressions(sketch->fusion->scratch, sketch->kernel);
     Command *c = arena_new(a, Command);
 
-    if (d->kernel->kind == KERNEL_ROWS && !d->kernel->body.stores.count)
+    if (sketch->kernel->kind == KERNEL_ROWS && !sketch->kernel->body.stores.count)
         return; /* a requirement that always holds */
     for (int i = 0; i < all.count; i++)
-        d->kernel->faults |= all.items[i]->faults;
-    *c = (Command){.kernel = d->kernel, .bindings = d->bindings.items, .loc = origin->loc};
-    if (d->fused.count)
-        qsort(d->fused.items, (size_t)d->fused.count, sizeof(Node *), compare_ids);
-    for (int i = 0; i < d->fused.count; i++)
-        if (i == 0 || d->fused.items[i] != d->fused.items[i - 1])
-            list_push(a, &c->fused, d->fused.items[i]);
-    list_push(a, &d->routine->commands, c);
+        sketch->kernel->faults |= all.items[i]->faults;
+    *c =
+        (Command){.kernel = sketch->kernel, .bindings = sketch->bindings.items, .loc = origin->loc};
+    if (sketch->fused.count)
+        qsort(sketch->fused.items, (size_t)sketch->fused.count, sizeof(Node *), compare_ids);
+    for (int i = 0; i < sketch->fused.count; i++)
+        if (i == 0 || sketch->fused.items[i] != sketch->fused.items[i - 1])
+            list_push(a, &c->fused, sketch->fused.items[i]);
+    list_push(a, &sketch->routine->commands, c);
 }
 
 /* Copies the stored or static value `x` to `to`. */
 static void add_copy(Fusion *f, Routine *routine, Node *x, Buffer *to, const Node *origin)
 {
-    Sketch d = begin(f, routine, NULL);
-    Body *body = &d.kernel->body;
-    Lowering l = sketch_lowering(&d, body);
+    Sketch sketch = begin(f, routine, NULL);
+    Body *body = &sketch.kernel->body;
+    Lowering l = sketch_lowering(&sketch, body);
     const Expr *index = shape_body(f, body, to->shape, 0, false), *value = lower(&l, x, index);
 
-    add_store(&d, body, (Store){.arg = bind(&d, to, NULL, x), .index = index, .value = value});
-    commit(&d, origin);
+    add_store(&sketch, body,
+              (Store){.arg = bind(&sketch, to, NULL, x), .index = index, .value = value});
+    commit(&sketch, origin);
 }
 
 void add_commands(Fusion *f, Routine *routine, NodeList nodes, GroupList groups)
 {
     for (int i = 0; i < groups.count; i++) {
         Group *group = groups.items[i];
-        Sketch d = begin(f, routine, group);
+        Sketch sketch = begin(f, routine, group);
         Node *first = group->head ? group->head : group->blocks.items[0]->members.items[0];
 
         if (first->op == OP_SCATTER && !value_of(f, first)->replaces)
-            add_copy(f, routine, without_reshape(first->inputs[SCATTER_X]), buffer_of(&d, first),
-                     first);
+            add_copy(f, routine, without_reshape(first->inputs[SCATTER_X]),
+                     buffer_of(&sketch, first), first);
         if (group->head)
-            sketch_family(&d);
+            sketch_family(&sketch);
         else
-            sketch_rows(&d, group->blocks.items[0]);
-        commit(&d, first);
+            sketch_rows(&sketch, group->blocks.items[0]);
+        commit(&sketch, first);
         clear_scratch(f);
     }
     for (int i = 0; i < nodes.count; i++) {

@@ -21,41 +21,42 @@ static Operand make_operand(ExprPool *p, const Expr *value, int64_t length, int 
 }
 
 /* An element of an operand of `user`. A static one is prepared whole, in the operands' type. */
-static const Expr *operand_element(Sketch *d, Lowering *l, const Node *user, Node *x,
+static const Expr *operand_element(Sketch *sketch, Lowering *l, const Node *user, Node *x,
                                    const Expr *index)
 {
-    const DType type = operand_type(d->fusion->options, user);
+    const DType type = operand_type(sketch->fusion->options, user);
 
     if (x->entry != STATIC)
         return lower(l, x, index);
-    return expr_load(&d->fusion->exprs, sketch_weight(d, x, type), type, index);
+    return expr_load(&sketch->fusion->exprs, sketch_weight(sketch, x, type), type, index);
 }
 
-static int operand_lanes(const Sketch *d, int64_t length)
+static int operand_lanes(const Sketch *sketch, int64_t length)
 {
-    return lanes_for(length, target_lanes(&d->fusion->options->target));
+    return lanes_for(length, target_lanes(&sketch->fusion->options->target));
 }
 
 /* A product's operand that is dense over [batch, rows, k]. */
-static Operand matrix_operand(Sketch *d, Lowering *l, Node *x, int64_t rows)
+static Operand matrix_operand(Sketch *sketch, Lowering *l, Node *x, int64_t rows)
 {
-    ExprPool *p = &d->fusion->exprs;
-    const Product *product = &d->kernel->product;
-    const int lanes = operand_lanes(d, shape_last(x->shape));
+    ExprPool *p = &sketch->fusion->exprs;
+    const Product *product = &sketch->kernel->product;
+    const int lanes = operand_lanes(sketch, shape_last(x->shape));
     const Expr *row =
         index_join(p, index_var(p, VAR_BATCH, product->batch), rows, index_var(p, VAR_ROW, rows));
     const Expr *index = index_join(p, row, product->k, chunked_index(p, product->k, lanes));
 
-    return make_operand(p, operand_element(d, l, d->group->head, x, index), product->k, lanes);
+    return make_operand(p, operand_element(sketch, l, sketch->group->head, x, index), product->k,
+                        lanes);
 }
 
-static void sketch_im2col(Sketch *d, Lowering *l, Node *n)
+static void sketch_im2col(Sketch *sketch, Lowering *l, Node *n)
 {
-    ExprPool *p = &d->fusion->exprs;
-    Product *product = &d->kernel->product;
+    ExprPool *p = &sketch->fusion->exprs;
+    Product *product = &sketch->kernel->product;
     const Shape from = n->inputs[0]->shape;
     const int64_t channels = shape_last(n->inputs[1]->shape);
-    const int lanes = operand_lanes(d, channels);
+    const int lanes = operand_lanes(sketch, channels);
     const Expr *depth = chunked_index(p, product->k, lanes);
     const Expr *value =
         lower_tap(l, n, index_var(p, VAR_ROW, product->m), index_div(p, depth, channels),
@@ -74,23 +75,23 @@ static void sketch_im2col(Sketch *d, Lowering *l, Node *n)
     }
 }
 
-static void sketch_prologue(Sketch *d, Node *a)
+static void sketch_prologue(Sketch *sketch, Node *a)
 {
-    ExprPool *p = &d->fusion->exprs;
-    Product *product = &d->kernel->product;
+    ExprPool *p = &sketch->fusion->exprs;
+    Product *product = &sketch->kernel->product;
     Body *body = &product->prologue;
-    Lowering l = sketch_lowering(d, body);
+    Lowering l = sketch_lowering(sketch, body);
 
     body->rows = product->batch * product->m;
-    body->lanes = operand_lanes(d, product->k);
+    body->lanes = operand_lanes(sketch, product->k);
     body->chunks = product->k / body->lanes;
     l.element = index_join(p, index_var(p, VAR_ROW, body->rows), product->k,
                            chunked_index(p, product->k, body->lanes));
 
     const Store store = {.arg = NO_ARG, .value = lower(&l, a, l.element)};
-    list_push(d->fusion->arena, &body->stores, store);
+    list_push(sketch->fusion->arena, &body->stores, store);
     product->a.arg = NO_ARG;
-    sketch_finish(d, &l);
+    sketch_finish(sketch, &l);
 }
 
 /* One source's rows of a weight: of the dense matrices, or of one part of quantized ones. */
@@ -127,12 +128,12 @@ static Node *arranged_rows(Graph *g, const Group *group, int part)
     return build_concat(g, segments, group->blocks.count, 1);
 }
 
-const Expr *sketch_matrix(Sketch *d, Node *stack, DType type, const Expr *matrix, const Expr *row,
-                          const Expr *column)
+const Expr *sketch_matrix(Sketch *sketch, Node *stack, DType type, const Expr *matrix,
+                          const Expr *row, const Expr *column)
 {
-    Graph *g = d->fusion->graph;
-    ExprPool *p = &d->fusion->exprs;
-    const int64_t panel = max64(target_panel(&d->fusion->options->target), 1);
+    Graph *g = sketch->fusion->graph;
+    ExprPool *p = &sketch->fusion->exprs;
+    const int64_t panel = max64(target_panel(&sketch->fusion->options->target), 1);
     const int64_t rows = stack->shape.dims[1], length = stack->shape.dims[2],
                   panels = ceil_div(rows, panel);
     const Expr *strip = index_join(p, matrix, panels, index_div(p, row, panel));
@@ -140,34 +141,37 @@ const Expr *sketch_matrix(Sketch *d, Node *stack, DType type, const Expr *matrix
     stack = build_pad(g, stack, 1, 0, panels * panel - rows, (Scalar){0});
     stack = build_reshape(g, stack, SHAPE(stack->shape.dims[0] * panels, panel, length));
     return expr_load(
-        p, sketch_weight(d, build_move_axis(g, stack, 1, 2), type), type,
+        p, sketch_weight(sketch, build_move_axis(g, stack, 1, 2), type), type,
         index_join(p, index_join(p, strip, length, column), panel, index_mod(p, row, panel)));
 }
 
 /* The element at `column` of the row that VAR_BATCH and VAR_ROW choose. */
-static const Expr *weight_element(Sketch *d, Node *stack, DType type, const Expr *column, int *arg)
+static const Expr *weight_element(Sketch *sketch, Node *stack, DType type, const Expr *column,
+                                  int *arg)
 {
-    const Product *product = &d->kernel->product;
-    const Expr *row = index_var(&d->fusion->exprs, VAR_ROW, product->n);
-    const Expr *element = sketch_matrix(d, stack, type, product->b_matrix, row, column);
+    const Product *product = &sketch->kernel->product;
+    const Expr *row = index_var(&sketch->fusion->exprs, VAR_ROW, product->n);
+    const Expr *element = sketch_matrix(sketch, stack, type, product->b_matrix, row, column);
 
     *arg = element->arg;
     return element;
 }
 
-static const Expr *dequantized_element(Sketch *d, const Expr *column, bool has_zeros)
+static const Expr *dequantized_element(Sketch *sketch, const Expr *column, bool has_zeros)
 {
-    Graph *g = d->fusion->graph;
-    ExprPool *p = &d->fusion->exprs;
-    WeightLayout *l = &d->kernel->product.layout;
+    Graph *g = sketch->fusion->graph;
+    ExprPool *p = &sketch->fusion->exprs;
+    WeightLayout *l = &sketch->kernel->product.layout;
     const int per_word = 32 / l->bits;
     const Expr *group = index_div(p, column, l->group);
-    const Expr *word = weight_element(d, build_pack(g, arranged_rows(g, d->group, 0), l->bits),
-                                      DT_U32, index_div(p, column, per_word), &l->codes);
-    const Expr *scale = weight_element(d, arranged_rows(g, d->group, 1), DT_F32, group, &l->scales);
-    const Expr *zero =
-        has_zeros ? weight_element(d, arranged_rows(g, d->group, 2), DT_F32, group, &l->zeros)
-                  : expr_const(p, DT_F32, (Scalar){.f = 1 << (l->bits - 1)});
+    const Expr *word =
+        weight_element(sketch, build_pack(g, arranged_rows(g, sketch->group, 0), l->bits), DT_U32,
+                       index_div(p, column, per_word), &l->codes);
+    const Expr *scale =
+        weight_element(sketch, arranged_rows(g, sketch->group, 1), DT_F32, group, &l->scales);
+    const Expr *zero = has_zeros ? weight_element(sketch, arranged_rows(g, sketch->group, 2),
+                                                  DT_F32, group, &l->zeros)
+                                 : expr_const(p, DT_F32, (Scalar){.f = 1 << (l->bits - 1)});
     const Expr *pair = index_affine(p, index_div(p, index_mod(p, column, per_word), 2), l->bits, 0);
     const Expr *shift = expr_index(p, index_join(p, index_mod(p, column, 2), 16, pair), DT_I32);
     const Expr *code =
@@ -177,11 +181,11 @@ static const Expr *dequantized_element(Sketch *d, const Expr *column, bool has_z
     return expr_binary(p, FN_MUL, expr_binary(p, FN_SUB, expr_cast(p, code, DT_F32), zero), scale);
 }
 
-static void sketch_weights(Sketch *d, Lowering *l, Matrices m)
+static void sketch_weights(Sketch *sketch, Lowering *l, Matrices m)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
     ExprPool *p = &f->exprs;
-    Product *product = &d->kernel->product;
+    Product *product = &sketch->kernel->product;
     const int64_t count = m.stack->shape.dims[0];
     const Expr *batch = index_var(p, VAR_BATCH, product->batch);
     const int lanes = product->a.lanes ? product->a.lanes : product->prologue.lanes;
@@ -195,34 +199,34 @@ static void sketch_weights(Sketch *d, Lowering *l, Matrices m)
     else
         product->b_matrix = count > 1 ? batch : index_const(p, 0);
     if (product->layout.bits)
-        value = dequantized_element(d, column, has_zeros);
+        value = dequantized_element(sketch, column, has_zeros);
     else
-        value = weight_element(d, arranged_rows(f->graph, d->group, 0), product->dtype, column,
-                               &product->layout.codes);
+        value = weight_element(sketch, arranged_rows(f->graph, sketch->group, 0), product->dtype,
+                               column, &product->layout.codes);
     product->b = make_operand(p, value, product->k, lanes);
 }
 
-static void sketch_segments(Sketch *d)
+static void sketch_segments(Sketch *sketch)
 {
-    Fusion *f = d->fusion;
+    Fusion *f = sketch->fusion;
     ExprPool *p = &f->exprs;
-    Product *product = &d->kernel->product;
+    Product *product = &sketch->kernel->product;
     int64_t first = 0;
 
-    for (int i = 0; i < d->group->blocks.count; i++) {
-        const Block *b = d->block = d->group->blocks.items[i];
+    for (int i = 0; i < sketch->group->blocks.count; i++) {
+        const Block *b = sketch->block = sketch->group->blocks.items[i];
         const int lanes = product->chunk_width / b->source_count;
         Segment s = {first, {product->batch * product->m, b->length / lanes, lanes, {0}, {0}}};
         const Expr *row = index_var(p, VAR_ROW, s.body.rows);
-        Lowering l = sketch_lowering(d, &s.body);
+        Lowering l = sketch_lowering(sketch, &s.body);
 
-        if (group_count(d->group->head) > 1) /* each pixel has its groups side by side */
+        if (group_count(sketch->group->head) > 1) /* each pixel has its groups side by side */
             row = index_join(p, index_mod(p, row, product->m), product->batch,
                              index_div(p, row, product->m));
         for (int half = 0; half < (b->pair_distance ? 2 : 1); half++)
-            sketch_stores(d, &l, b,
+            sketch_stores(sketch, &l, b,
                           segment_index(f, b, row, chunked_index(p, b->length, lanes), half), NULL);
-        sketch_finish(d, &l);
+        sketch_finish(sketch, &l);
         list_push(f->arena, &product->segments, s);
         first += b->length * b->source_count;
     }
@@ -252,51 +256,52 @@ Product product_problem(Fusion *f, Node *n)
     return p;
 }
 
-static void sketch_product(Sketch *d, Node *n)
+static void sketch_product(Sketch *sketch, Node *n)
 {
-    Fusion *f = d->fusion;
-    Product *product = &d->kernel->product;
+    Fusion *f = sketch->fusion;
+    Product *product = &sketch->kernel->product;
     const NodeList *siblings = value_of(f, n)->siblings;
     const Matrices m = matrices_of(f->graph, n);
-    Lowering l = sketch_lowering(d, NULL);
+    Lowering l = sketch_lowering(sketch, NULL);
 
-    d->kernel->kind = KERNEL_PRODUCT;
+    sketch->kernel->kind = KERNEL_PRODUCT;
     *product = product_problem(f, n);
     product->n = 0;
     product->chunk_width = target_lanes(&f->options->target);
-    for (int i = 0; i < d->group->blocks.count; i++) {
-        const Block *b = d->group->blocks.items[i];
+    for (int i = 0; i < sketch->group->blocks.count; i++) {
+        const Block *b = sketch->group->blocks.items[i];
 
         product->n += b->length * b->source_count;
         product->chunk_width = lanes_for(b->length * b->source_count, product->chunk_width);
     }
     if (n->op == OP_CONV)
-        sketch_im2col(d, &l, n);
+        sketch_im2col(sketch, &l, n);
     else if (value_of(f, without_reshape(n->inputs[0]))->prologue)
-        sketch_prologue(d, n->inputs[0]);
+        sketch_prologue(sketch, n->inputs[0]);
     else
-        product->a = matrix_operand(d, &l, n->inputs[0], product->m);
+        product->a = matrix_operand(sketch, &l, n->inputs[0], product->m);
     if (m.stack)
-        sketch_weights(d, &l, m);
+        sketch_weights(sketch, &l, m);
     else
-        product->b = matrix_operand(d, &l, n->inputs[1], product->n);
-    sketch_finish(d, &l);
-    sketch_segments(d);
+        product->b = matrix_operand(sketch, &l, n->inputs[1], product->n);
+    sketch_finish(sketch, &l);
+    sketch_segments(sketch);
     for (int i = 0; i < siblings->count; i++)
-        list_push(f->arena, &d->fused, siblings->items[i]);
+        list_push(f->arena, &sketch->fused, siblings->items[i]);
 }
 
-static Operand head_operand(Sketch *d, Lowering *l, Node *x)
+static Operand head_operand(Sketch *sketch, Lowering *l, Node *x)
 {
-    ExprPool *p = &d->fusion->exprs;
+    ExprPool *p = &sketch->fusion->exprs;
     const int64_t *dims = x->shape.dims;
-    const int lanes = operand_lanes(d, dims[3]);
+    const int lanes = operand_lanes(sketch, dims[3]);
     const Expr *index = index_var(p, VAR_BATCH, dims[0]);
 
     index = index_join(p, index, dims[1], index_var(p, VAR_ROW, dims[1]));
     index = index_join(p, index, dims[2], index_var(p, VAR_HEAD, dims[2]));
     index = index_join(p, index, dims[3], chunked_index(p, dims[3], lanes));
-    return make_operand(p, operand_element(d, l, d->group->head, x, index), dims[3], lanes);
+    return make_operand(p, operand_element(sketch, l, sketch->group->head, x, index), dims[3],
+                        lanes);
 }
 
 static const Expr *score_operand(Lowering *l, Node *x)
@@ -324,31 +329,31 @@ static const Expr *bound_operand(Lowering *l, Node *x, int64_t low, int64_t high
     return expr_cast(p, value, DT_I32);
 }
 
-static void sketch_attention(Sketch *d, Node *n)
+static void sketch_attention(Sketch *sketch, Node *n)
 {
-    Attention *t = &d->kernel->attention;
-    Lowering l = sketch_lowering(d, NULL);
+    Attention *t = &sketch->kernel->attention;
+    Lowering l = sketch_lowering(sketch, NULL);
 
-    d->kernel->kind = KERNEL_ATTENTION;
-    *t = attention_problem(d->fusion->options, n);
-    t->q = head_operand(d, &l, n->inputs[ATTENTION_Q]);
-    t->k = head_operand(d, &l, n->inputs[ATTENTION_K]);
-    t->v = head_operand(d, &l, n->inputs[ATTENTION_V]);
+    sketch->kernel->kind = KERNEL_ATTENTION;
+    *t = attention_problem(sketch->fusion->options, n);
+    t->q = head_operand(sketch, &l, n->inputs[ATTENTION_Q]);
+    t->k = head_operand(sketch, &l, n->inputs[ATTENTION_K]);
+    t->v = head_operand(sketch, &l, n->inputs[ATTENTION_V]);
     t->mask = score_operand(&l, n->inputs[ATTENTION_MASK]);
     t->bias = score_operand(&l, n->inputs[ATTENTION_BIAS]);
     t->length = bound_operand(&l, n->inputs[ATTENTION_LENGTH], 0, t->keys);
     t->offset = bound_operand(&l, n->inputs[ATTENTION_OFFSET], -t->queries, t->keys);
-    t->output = sketch_write(d, n);
-    sketch_finish(d, &l);
+    t->output = sketch_write(sketch, n);
+    sketch_finish(sketch, &l);
 }
 
-static void sketch_sequence(Sketch *d, Node *n)
+static void sketch_sequence(Sketch *sketch, Node *n)
 {
-    ExprPool *p = &d->fusion->exprs;
-    Sequence *s = &d->kernel->sequence;
-    Lowering l = sketch_lowering(d, NULL);
+    ExprPool *p = &sketch->fusion->exprs;
+    Sequence *s = &sketch->kernel->sequence;
+    Lowering l = sketch_lowering(sketch, NULL);
 
-    d->kernel->kind = n->op == OP_SCAN ? KERNEL_SCAN : KERNEL_SORT;
+    sketch->kernel->kind = n->op == OP_SCAN ? KERNEL_SCAN : KERNEL_SORT;
     s->length = shape_last(n->inputs[0]->shape);
     s->keep = shape_last(n->shape);
     s->rows = node_count(n) / s->keep;
@@ -357,19 +362,19 @@ static void sketch_sequence(Sketch *d, Node *n)
     s->x = lower(&l, n->inputs[0],
                  index_join(p, index_var(p, VAR_ROW, s->rows), s->length,
                             index_var(p, VAR_CHUNK, s->length)));
-    s->output = sketch_write(d, n);
-    sketch_finish(d, &l);
+    s->output = sketch_write(sketch, n);
+    sketch_finish(sketch, &l);
 }
 
-void sketch_family(Sketch *d)
+void sketch_family(Sketch *sketch)
 {
-    Node *n = d->group->head;
+    Node *n = sketch->group->head;
 
     if (is_product(n))
-        sketch_product(d, n);
+        sketch_product(sketch, n);
     else if (n->op == OP_ATTENTION)
-        sketch_attention(d, n);
+        sketch_attention(sketch, n);
     else
-        sketch_sequence(d, n);
-    list_push(d->fusion->arena, &d->fused, n);
+        sketch_sequence(sketch, n);
+    list_push(sketch->fusion->arena, &sketch->fused, n);
 }

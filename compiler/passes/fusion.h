@@ -211,25 +211,26 @@ void add_commands(Fusion *f, Routine *routine, NodeList nodes, GroupList groups)
 Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, Shape shape);
 
 /* A lowering whose leaves become the sketch's arguments. Finish it to record what it fused. */
-Lowering sketch_lowering(Sketch *d, Body *body);
-void sketch_finish(Sketch *d, const Lowering *l);
+Lowering sketch_lowering(Sketch *sketch, Body *body);
+void sketch_finish(Sketch *sketch, const Lowering *l);
 
-int sketch_weight(Sketch *d, Node *n, DType storage);
-int sketch_write(Sketch *d, Node *n);
+int sketch_weight(Sketch *sketch, Node *n, DType storage);
+int sketch_write(Sketch *sketch, Node *n);
 
 /* Adds to the body the stores of the block's members at `element`, or at `row` for those that have
  * one element a row. */
-void sketch_stores(Sketch *d, Lowering *l, const Block *b, const Expr *element, const Expr *row);
+void sketch_stores(Sketch *sketch, Lowering *l, const Block *b, const Expr *element,
+                   const Expr *row);
 
 /* chunk * lanes + lane, over `count` elements. */
 const Expr *chunked_index(ExprPool *p, int64_t count, int lanes);
 
 /* families.c: the kernels of products, attention, scans and sorts. */
 Product product_problem(Fusion *f, Node *n); /* only its sizes, type and weight format */
-void sketch_family(Sketch *d);
+void sketch_family(Sketch *sketch);
 
 /* Prepares the static [matrices, rows, columns] as products read it, and gives one element. */
-const Expr *sketch_matrix(Sketch *d, Node *stack, DType type, const Expr *matrix, const Expr *row,
-                          const Expr *column);
+const Expr *sketch_matrix(Sketch *sketch, Node *stack, DType type, const Expr *matrix,
+                          const Expr *row, const Expr *column);
 
 #endif
