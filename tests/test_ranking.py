@@ -130,10 +130,10 @@ def test_gauc_of_worked_examples_and_bad_lengths(compiler):
         assert message in program.error(batch(predictions, labels, lengths), "--entry", "update")
 
 
-def test_bad_lengths_leave_the_running_gauc_as_it_was(compiler):
+def test_bad_lengths_leave_the_running_gauc_as_it_was(hardware):
     batch = {"predictions": f32(range(8)), "labels": f32([0, 1] * 4)}
     batch |= {"sample_weights": f32([1] * 8), "lengths": np.int32([4, 0])}
-    with ingot.load(build_gauc(compiler, 8, 2, 4).folder) as model:
+    with ingot.load(build_gauc(hardware, 8, 2, 4).folder) as model:
         model.update(**batch)
         for lengths, message in [([4, 5], "bound"), ([4, -1], "negative")]:
             with pytest.raises(ingot.Fault, match=message):
@@ -183,7 +183,7 @@ def test_metrics_of_a_batch(hardware):
         assert_allclose(value, expected[name], atol=1e-6, rtol=0, err_msg=name)
 
 
-def test_dlrm_scores_and_measures(compiler):
+def test_dlrm_scores_and_measures(target):
     rng = np.random.default_rng(0)
     weights = {f"tables.{t}.weight": f32(rng.standard_normal((11, 4)) / 3) for t in range(3)}
     for name, sizes in {"bottom": [13, 512, 256, 4], "top": [10, 512, 256, 1]}.items():
@@ -217,7 +217,7 @@ def test_dlrm_scores_and_measures(compiler):
     sizes = [
         word for size in ["B=20", "TABLES=3", "ROWS=11", "D=4", "S=3"] for word in ("-D", size)
     ]
-    outputs = compiler.run(
+    outputs = target.run(
         MODELS / "dlrm.ingot", inputs, *sizes, "--entry", "evaluate", weights=weights
     )
     assert_allclose(outputs["predictions"], p, atol=1e-5)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import ROOT, Compiler, execute
+from harness import MODELS, ROOT, Compiler, execute
 
 HERE = ROOT / "tests" / "runtime"
 CC = ("cc", "-std=c11", "-D_GNU_SOURCE", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}")
@@ -28,9 +28,9 @@ def subject_weights(gain=(1, 10)):
 class Embedding:
     """embedding.c, linked with subject.ingot and the spy."""
 
-    def __init__(self, compiler, sanitizers="", *flags):
+    def __init__(self, compiler, sanitizers="", *flags, model=HERE / "subject.ingot"):
         program = compiler.build(
-            HERE / "subject.ingot", "--dtype", "f16", *flags, weights=subject_weights()
+            model, "--name", "subject", "--dtype", "f16", *flags, weights=subject_weights()
         )
         self.folder, self.plan, self.env = program.folder, program.plan, compiler.env
         self.executable = self.folder / "embedding"
@@ -120,6 +120,12 @@ def test_each_driver_call_and_allocation_may_fail(emulated, idle_driver):
 )
 def test_on_a_device(on_device, scenario, emulated_count, real_count):
     print(on_device(scenario, real_count if on_device.is_real else emulated_count))
+
+
+def test_metric_updates_are_queued_without_a_wait_or_a_copy(device):
+    sizes = ("-D", "S=2", "-D", "MAX_CANDIDATES=4")
+    embedding = Embedding(device, "", *sizes, model=MODELS / "gauc.ingot")
+    embedding("updates", 10_000 if device.name == "gpu" else 5)
 
 
 @pytest.mark.parametrize(

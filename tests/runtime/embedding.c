@@ -268,6 +268,39 @@ static void steady(int calls)
     ingot_destroy(m);
 }
 
+/* On gauc.ingot, with two sessions of four rows, each with three of its four pairs in order. */
+static void updates(int calls)
+{
+    const float predictions[] = {0, 1, 2, 3, 4, 5, 6, 7}, labels[] = {0, 1, 0, 1, 0, 1, 0, 1};
+    const float weights[] = {1, 1, 1, 1, 1, 1, 1, 1};
+    const int32_t lengths[] = {4, 4};
+    float gauc = 0;
+    int64_t sessions = 0;
+    ingot_model *m = create(NULL);
+    void *ports[] = {
+        on_device(predictions, sizeof predictions),
+        on_device(labels, sizeof labels),
+        on_device(weights, sizeof weights),
+        on_device(lengths, sizeof lengths),
+        on_device(&gauc, sizeof gauc),
+        on_device(&sessions, sizeof sessions),
+    };
+
+    OK(ingot_call_async(m, 0, NULL, ports));
+
+    /* A launch, between a push and a pop of the context, leaves no room for a copy or a wait. */
+    const long driver_calls = spy.driver_calls, launches = spy.calls[CALL_GraphLaunch];
+    for (int i = 0; i < calls; i++)
+        OK(ingot_call_async(m, 0, NULL, ports));
+    CHECK(spy.calls[CALL_GraphLaunch] - launches == calls);
+    CHECK(spy.driver_calls - driver_calls == 3L * calls);
+    OK(ingot_sync(m));
+    get(&gauc, ports[4], sizeof gauc);
+    get(&sessions, ports[5], sizeof sessions);
+    CHECK(gauc == 0.75F && sessions == 2L * (calls + 1));
+    ingot_destroy(m);
+}
+
 /* Only the first and last products touch a port; on Hopper the first does so by a tensor map. */
 static void rebind_products(ingot_model *m, bool sequential)
 {
@@ -389,7 +422,7 @@ int main(int argc, char **argv)
         {"failures", failures},     {"clones", clones}, {"refusals", refusals},
 #ifdef ON_GPU
         {"accounting", accounting}, {"steady", steady}, {"rebinding", rebinding},
-        {"streams", streams},       {"budget", budget},
+        {"streams", streams},       {"budget", budget}, {"updates", updates},
 #endif
     };
 
