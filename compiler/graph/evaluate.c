@@ -161,12 +161,6 @@ Tensor evaluate_constant(Arena *a, Node *n)
     return result;
 }
 
-bool node_can_fault(const Node *n)
-{
-    return n->op == OP_GATHER ? n->attrs.gather.checked
-                              : n->op == OP_SCATTER || n->op == OP_ROUTED || n->op == OP_REQUIRE;
-}
-
 const char *node_fault_message(Arena *a, const Node *n)
 {
     if (n->op == OP_REQUIRE)

@@ -45,8 +45,7 @@ AttentionQuery attention_query(const Node *n, int64_t query);
 int64_t evaluate_attention_weights(const Node *n, const Scalar *const *operands, int64_t query,
                                    double *weights);
 
-/* Whether `n` can fault, and what to tell the user when it does. */
-bool node_can_fault(const Node *n);
+/* What to tell the user when `n` faults. */
 const char *node_fault_message(Arena *a, const Node *n);
 
 #endif
