@@ -27,19 +27,14 @@ typedef struct {
     List(Part) parts;
 } Inputs;
 
-static bool by_lane(const Expr *x)
-{
-    return x->vars & VAR_BIT(VAR_LANE);
-}
-
 static const char *member_type(Arena *a, const Expr *x, int lanes)
 {
-    if (x->kind == EX_LOAD && by_lane(x))
+    if (x->kind == EX_LOAD && expr_by_lane(x))
         return arena_format(a, "Chunk<%s, %d>", print_storage_type(x->via), lanes);
     if (x->kind == EX_LOAD)
         return print_storage_type(x->via);
-    return by_lane(x) ? arena_format(a, "Lanes<%s, %d>", print_type(x->dtype), lanes)
-                      : print_type(x->dtype);
+    return expr_by_lane(x) ? arena_format(a, "Lanes<%s, %d>", print_type(x->dtype), lanes)
+                           : print_type(x->dtype);
 }
 
 static bool part_uses(const Part *part, int member)
@@ -77,7 +72,7 @@ static void find_fetches(Inputs *in, Part *part, const Expr *x)
 
     const bool whole = x->kind == EX_FOLD ||
                        (x->kind == EX_LOAD &&
-                        (!by_lane(x) || index_is_adjacent(x->operands[0], part->body->lanes)));
+                        (!expr_by_lane(x) || index_is_adjacent(x->operands[0], part->body->lanes)));
     if (whole && !x->late && x->vars < VAR_BIT(VAR_LOOP))
         add_fetch(in, part, x);
     else

@@ -124,11 +124,6 @@ static const char *map_text(Printer *p, const Expr *x)
     }
 }
 
-static bool by_lane(const Expr *x)
-{
-    return x->vars & VAR_BIT(VAR_LANE);
-}
-
 static bool is_wide(const Expr *index)
 {
     return index->high > INT32_MAX / 2 || index->low < INT32_MIN / 2;
@@ -143,7 +138,7 @@ static const char *sum_text(Printer *p, const Expr *x, bool first_lane)
     for (int i = 0; i < x->operand_count; i++) {
         const int64_t factor = x->factors[i];
 
-        if (first_lane && by_lane(x->operands[i]))
+        if (first_lane && expr_by_lane(x->operands[i]))
             continue;
 
         const char *atom = compute(p, x->operands[i]);
@@ -163,7 +158,7 @@ static const char *address_text(Printer *p, int arg, const Expr *index)
 {
     if (index->kind == EX_SUM)
         return TEXT(p, "&p%d[%s]", arg, sum_text(p, index, true));
-    return TEXT(p, "&p%d[%s]", arg, by_lane(index) ? "0" : compute(p, index));
+    return TEXT(p, "&p%d[%s]", arg, expr_by_lane(index) ? "0" : compute(p, index));
 }
 
 static const char *from_memory(Printer *p, DType stored, const char *element)
@@ -279,7 +274,7 @@ static void compute_fold(Printer *p, const Expr *x)
     hoist(p, body, counter->vars);
 
     const char *name = new_name(p, x);
-    if (by_lane(x)) {
+    if (expr_by_lane(x)) {
         emit_line(p->writer, "%s %s[%d];", print_type(x->dtype), name, p->lanes);
         emit_line(p->writer, "EACH_LANE(%d) %s[lane] = %s;", p->lanes, name, identity);
     } else {
@@ -287,18 +282,18 @@ static void compute_fold(Printer *p, const Expr *x)
     }
 
     const int mark = print_mark(p);
-    if (by_lane(x) && is_short_fold(a, x))
+    if (expr_by_lane(x) && is_short_fold(a, x))
         emit_line(p->writer, "SHORT_LOOP");
     emit_open(p->writer, "for (%s %s = 0; %s < %" PRId64 "; %s++)", index_type(counter), step, step,
               counter->high + 1, step);
-    if (by_lane(x))
+    if (expr_by_lane(x))
         print_accumulate(p, name, x->fn, body);
     else
         emit_line(p->writer, "%s = %s;", name,
                   print_combine(a, x->fn, x->dtype, name, compute(p, body)));
     emit_close(p->writer, "");
     print_release(p, mark);
-    remember(p, (Named){x, name, by_lane(x), false});
+    remember(p, (Named){x, name, expr_by_lane(x), false});
 }
 
 /* The text of `x`, after any statements it needs. Inside a lane loop, it has been hoisted. */
@@ -346,7 +341,7 @@ static void prepare(Printer *p, const Expr *x, uint32_t bound, Table *seen)
     if (*visited || find(p, x))
         return;
     *visited = seen;
-    if (free && (!by_lane(x) || x->kind == EX_FOLD)) {
+    if (free && (!expr_by_lane(x) || x->kind == EX_FOLD)) {
         compute(p, x);
         return;
     }
@@ -363,7 +358,7 @@ static void prepare(Printer *p, const Expr *x, uint32_t bound, Table *seen)
 
 const char *print_uniform(Printer *p, const Expr *x)
 {
-    ASSERT(!by_lane(x));
+    ASSERT(!expr_by_lane(x));
     return compute(p, x);
 }
 
@@ -413,7 +408,7 @@ static Pending begin_store(Printer *p, const Store *s)
     hoist(p, s->index, 0);
     hoist(p, pending.value, 0);
     if (p->vector_access && p->lanes > 1 && index_is_adjacent(s->index, p->lanes) &&
-        !(s->guard && by_lane(s->guard))) {
+        !(s->guard && expr_by_lane(s->guard))) {
         pending.chunk = new_name(p, x);
         emit_line(p->writer, "%s %s[%d];", print_type(x->dtype), pending.chunk, p->lanes);
     }
@@ -482,16 +477,16 @@ void print_stores(Printer *p, const Body *body, bool per_row)
 
 void print_assume(Printer *p, const Expr *x, const char *text)
 {
-    remember(p, (Named){x, text, by_lane(x), x->kind == EX_LOAD});
+    remember(p, (Named){x, text, expr_by_lane(x), x->kind == EX_LOAD});
 }
 
 void print_fetch(Printer *p, const Expr *x, const char *text)
 {
-    if (x->kind != EX_LOAD && by_lane(x))
+    if (x->kind != EX_LOAD && expr_by_lane(x))
         print_into(p, text, x);
     else if (x->kind != EX_LOAD)
         emit_line(p->writer, "%s = %s;", text, compute(p, x));
-    else if (by_lane(x))
+    else if (expr_by_lane(x))
         emit_line(p->writer, "%s = load_chunk<%d>(%s);", text, p->lanes,
                   address_text(p, x->arg, x->operands[0]));
     else

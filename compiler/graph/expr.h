@@ -70,6 +70,11 @@ typedef struct Expr {
     int id;        /* unique, and greater than every operand's */
 } Expr;
 
+static inline bool expr_by_lane(const Expr *x)
+{
+    return x->vars & VAR_BIT(VAR_LANE);
+}
+
 typedef List(const Expr *) ExprList;
 
 typedef struct {

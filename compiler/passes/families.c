@@ -8,7 +8,7 @@ static Operand make_operand(ExprPool *p, const Expr *value, int64_t length, int 
     const Expr *load = value, *valid = NULL;
 
     if (value->kind == EX_MAP && value->fn == FN_SELECT && value->operands[2]->kind == EX_CONST &&
-        !value->operands[2]->value.i && !(value->operands[0]->vars & VAR_BIT(VAR_LANE))) {
+        !value->operands[2]->value.i && !expr_by_lane(value->operands[0])) {
         valid = value->operands[0];
         load = value->operands[1];
     }
