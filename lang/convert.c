@@ -3,7 +3,6 @@
 #include "graph/evaluate.h"
 #include "lang/interp.h"
 
-#include <math.h>
 #include <string.h>
 
 void value_refuse(Interp *in, Value v, const char *what, const char *wanted)
@@ -87,7 +86,7 @@ bool value_to_truth(Interp *in, Value v)
 int64_t value_to_int(Interp *in, Value v, const char *what)
 {
     v = known_scalar(in, v, what);
-    if (v.kind == VALUE_FLOAT && fabs(v.real) < 0x1p53 && v.real == floor(v.real))
+    if (v.kind == VALUE_FLOAT && is_whole(v.real))
         return (int64_t)v.real;
     if (v.kind != VALUE_INT && v.kind != VALUE_BOOL)
         value_refuse(in, v, what, "an integer");

@@ -2,6 +2,7 @@
  *
  * A model's files share one scope. Where a file and one that it imports define the same name, the
  * importer's definition is the one that both see: that is how one model varies another. */
+#include "base/checked.h"
 #include "base/embedded.h"
 #include "base/file.h"
 #include "lang/interp.h"
@@ -154,7 +155,8 @@ static Value parse_define(const char *text)
     return value_string(text);
 }
 
-/* An integer may replace anything. Any other value must be of the default's kind. */
+/* An integer may replace anything. Any other value must be of the default's kind, but a computed
+ * integer may be a config's 1.0, which a fraction can replace. */
 static Value dim_value(Interp *in, const Ast *n)
 {
     const Define *define = find_define(in->options, n->text);
@@ -170,6 +172,12 @@ static Value dim_value(Interp *in, const Ast *n)
         interp_fail(in, "dim '%s' has no value%s%s; give it one with -D %s=VALUE", n->text,
                     fallback.missing ? ", as " : "", fallback.missing ? fallback.missing : "",
                     n->text);
+    if (v.kind == VALUE_FLOAT && fallback.kind == VALUE_INT) {
+        if (is_whole(v.real))
+            return value_int((int64_t)v.real);
+        if (written && written->kind != AST_INTEGER)
+            return v;
+    }
     if (define && fallback.kind != VALUE_NONE && fallback.kind != v.kind)
         interp_fail(in, "-D %s=%s does not suit this dim, whose default is %s", n->text,
                     define->value, value_description(in, fallback));

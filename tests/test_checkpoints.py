@@ -166,6 +166,24 @@ def test_config_as_python_and_editors_write_it(compiler, tmp_path):
     np.testing.assert_array_equal(y, np.float32([5, 7, 1e30, -np.inf, np.nan, np.inf, np.inf]))
 
 
+def test_whole_numbers_are_integers_however_they_are_written(compiler, tmp_path):
+    """2^24 + 1 is the first integer that f32 lacks."""
+    (tmp_path / "config.json").write_text('{"n": 2.0, "at": [1e0], "big": 16777217.0, "gain": 1.0}')
+    source = """
+    dim GAIN = config.gain ?? 1.0
+    dim COPIES = 1
+    entry f(x: i64[config.n]) -> (y, z) {
+        first, second = split(x, config.n)
+        parts = [[first, second][config.at[0]] + config.big] * config.n * COPIES
+        return concat(parts), x * GAIN
+    }
+    """
+    flags = ("--config", tmp_path / "config.json", "-D", "GAIN=0.5", "-D", "COPIES=2.0")
+    outputs = compiler.run(source, {"x": np.int64([1, 4])}, *flags)
+    assert outputs["y"].dtype == np.int64 and outputs["y"].tolist() == [16777221] * 4
+    assert outputs["z"].tolist() == [0.5, 2]
+
+
 @pytest.mark.parametrize(
     ("data", "expected"),
     [

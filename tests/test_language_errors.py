@@ -122,6 +122,7 @@ def test_defines_are_checked(compiler):
     source = "dim BATCH = 1" + MAIN
     assert "no such dim; did you mean 'BATCH'?" in compiler.error(source, "-D", "BACH=2")
     assert "-D BATCH=two does not suit" in compiler.error(source, "-D", "BATCH=two")
+    assert "-D BATCH=1.5 does not suit" in compiler.error(source, "-D", "BATCH=1.5")
 
 
 def test_weights_are_checked_against_the_checkpoint(compiler):

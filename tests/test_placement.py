@@ -102,7 +102,7 @@ def test_experts_are_ranked_by_use_then_layer_then_index(planner, tmp_path):
     assert residents(planner.plan(SOURCE, *budget)) == [[0, 1, 2, 3], []]
 
     first = write_profile(tmp_path / "a.json", [[0, 0, 0, 2, 0, 1], [1, 1, 0, 0, 5, 0]])
-    second = write_profile(tmp_path / "b.json", [[0] * 6, [0, 3, 0, 0, 0, 0]])
+    second = write_profile(tmp_path / "b.json", [[0] * 6, [0, 3.0, 0, 0, 0, 0]])
     budget = (*budget, "--expert-profile", first)
     assert residents(planner.plan(SOURCE, *budget)) == [[3, 5], [0, 4]]
     assert residents(planner.plan(SOURCE, *budget, "--expert-profile", second)) == [[3, 5], [1, 4]]

@@ -24,6 +24,12 @@ static inline int64_t checked_mul(const Loc *loc, int64_t a, int64_t b)
     return product;
 }
 
+/* Whether `x` is an integer, and small enough not to be another one rounded. */
+static inline bool is_whole(double x)
+{
+    return x > -0x1p53 && x < 0x1p53 && x == (double)(int64_t)x;
+}
+
 static inline int64_t min64(int64_t a, int64_t b)
 {
     return a < b ? a : b;

@@ -13,11 +13,11 @@ static void add_layer(const Loc *loc, const json_t *counts, int index, const Exp
         fail_at(loc, "this profile is another model's: layer %d has %zu experts, not %d", index,
                 json_array_size(counts), layer->count);
     for (int i = 0; i < layer->count; i++) {
-        const json_t *count = json_array_get(counts, (size_t)i);
+        int64_t count;
 
-        if (!json_is_integer(count) || json_integer_value(count) < 0)
+        if (!json_whole_number(json_array_get(counts, (size_t)i), &count) || count < 0)
             fail_at(loc, "the uses of expert %d of layer %d are not a count", i, index);
-        layer->uses[i] = checked_add(loc, layer->uses[i], json_integer_value(count));
+        layer->uses[i] = checked_add(loc, layer->uses[i], count);
     }
 }
 
@@ -29,7 +29,7 @@ void expert_profile_add(Arena *a, const char *path, ExpertLayerList layers)
     const json_t *uses = json_object_get(profile, "uses");
     const Loc loc = {.source = source};
 
-    if (json_integer_value(json_object_get(profile, "format")) != FORMAT || !json_is_array(uses))
+    if (json_number_value(json_object_get(profile, "format")) != FORMAT || !json_is_array(uses))
         fail_at(&loc, "this is not an expert profile of format %d; --record-experts writes one",
                 FORMAT);
     if (json_array_size(uses) != (size_t)layers.count)

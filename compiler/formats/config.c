@@ -97,6 +97,10 @@ static Config convert_object(Arena *a, json_t *json)
 /* Jansson bounds the depth of this recursion. */
 static Config convert(Arena *a, json_t *json)
 {
+    int64_t integer;
+
+    if (json_whole_number(json, &integer))
+        return (Config){.kind = CONFIG_INTEGER, .integer = integer};
     switch (json_typeof(json)) {
     case JSON_OBJECT:
         return convert_object(a, json);
@@ -104,8 +108,6 @@ static Config convert(Arena *a, json_t *json)
         return convert_list(a, json);
     case JSON_STRING:
         return convert_string(json_string_value(json));
-    case JSON_INTEGER:
-        return (Config){.kind = CONFIG_INTEGER, .integer = json_integer_value(json)};
     case JSON_REAL:
         return (Config){.kind = CONFIG_REAL, .real = json_real_value(json)};
     case JSON_TRUE:

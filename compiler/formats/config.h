@@ -7,8 +7,8 @@
 typedef enum {
     CONFIG_NULL,
     CONFIG_BOOL,
-    CONFIG_INTEGER,
-    CONFIG_REAL, /* also integers beyond 64 bits */
+    CONFIG_INTEGER, /* also a whole number written as 1000.0 */
+    CONFIG_REAL,    /* also integers beyond 64 bits */
     CONFIG_STRING,
     CONFIG_LIST,
     CONFIG_OBJECT,

@@ -1,5 +1,7 @@
 #include "formats/json.h"
 
+#include "base/checked.h"
+
 static _Thread_local Arena *current_arena;
 
 static void *allocate(size_t bytes)
@@ -35,4 +37,15 @@ json_t *json_parse_object(Arena *a, const Source *source, Bytes text, size_t fla
     if (!json_is_object(root))
         fail_at(&(Loc){.source = source}, "the JSON is not an object");
     return root;
+}
+
+bool json_whole_number(const json_t *json, int64_t *value)
+{
+    if (json_is_integer(json))
+        *value = json_integer_value(json);
+    else if (json_is_real(json) && is_whole(json_real_value(json)))
+        *value = (int64_t)json_real_value(json);
+    else
+        return false;
+    return true;
 }

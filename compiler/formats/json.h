@@ -14,4 +14,7 @@ void json_use_arena(Arena *a);
 /* The object that `text` holds. Errors point into `source`, whose lines are those of `text`. */
 json_t *json_parse_object(Arena *a, const Source *source, Bytes text, size_t flags);
 
+/* JSON has one kind of number, and tools write a count as 1000, 1000.0 or 1e3. */
+bool json_whole_number(const json_t *json, int64_t *value);
+
 #endif
