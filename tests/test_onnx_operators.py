@@ -1,7 +1,11 @@
-"""Operators against onnxruntime, in the forms that the backend tests leave out."""
+"""Operators against onnxruntime, in the forms that the backend tests leave out.
+
+Where onnxruntime has no kernel for the CPU, the operator's specification is spelt out in NumPy.
+"""
 
 import itertools
 import json
+import math
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +17,7 @@ from onnx_suite import Case, batches, model_of, run_together, save
 
 f32, i64, i32, u8, i8 = np.float32, np.int64, np.int32, np.uint8, np.int8
 random = np.random.default_rng(0)
+DOMAINS = {"": "", "ms": "com.microsoft", "ml": "ai.onnx.ml"}
 
 
 class Stored:
@@ -34,8 +39,17 @@ def integers(dtype, low, high, *shape):
     return random.integers(low, high, shape).astype(dtype)
 
 
-def op(name, *operands, opset=23, outputs=1, atol=1e-4, **attributes):
-    """One node, with what onnxruntime makes of it. `outputs` is a count, or which are named."""
+def by_onnxruntime(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+
+
+def op(name, *operands, opset=23, outputs=1, atol=1e-4, gives=None, **attributes):
+    """One node, with what it `gives`, or else what onnxruntime makes of it.
+
+    `outputs` is a count, or which are named.
+    """
     inputs, constants, names = {}, {}, []
     for i, x in enumerate(operands):
         names.append("" if x is None else f"x{i}")
@@ -48,14 +62,13 @@ def op(name, *operands, opset=23, outputs=1, atol=1e-4, **attributes):
             inputs[f"x{i}"] = np.asarray(x)
     wanted = range(outputs) if isinstance(outputs, int) else outputs
     results = [f"y{i}" if i in wanted else "" for i in range(max(wanted) + 1)]
-    domain = "com.microsoft" if name.startswith("ms.") else ""
-    node = helper.make_node(name.removeprefix("ms."), names, results, domain=domain, **attributes)
+    domain, _, kind = name.rpartition(".")
+    node = helper.make_node(kind, names, results, domain=DOMAINS[domain], **attributes)
     model = model_of([node], inputs, {}, constants, opset)
     model.graph.output.extend(helper.make_empty_tensor_value_info(y) for y in results if y)
+    model.opset_import.append(helper.make_opsetid(DOMAINS["ml"], 3))
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    values = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+    values = by_onnxruntime(model, inputs) if gives is None else [f32(gives)]
     expected = dict(zip(filter(None, results), values, strict=True))
     shapes = [np.shape(getattr(x, "value", x)) for x in operands]
     return Case(f"{name}-{opset} {shapes} {attributes}", model, inputs, expected, atol)
@@ -115,6 +128,9 @@ def empty_and_scalar():
     yield op("Pow", r(4), [[2.0]])
     yield op("Clip", r(5), 1.0, -1.0)
     yield op("Trilu", r(3, 3), np.array(2**62), upper=0)
+    yield op("CastLike", 9 * r(3), [])
+    yield op("Add", [], i64([1]))
+    yield op("Mod", i64([5, -5, 5]), [3, 3, -3])
 
 
 def windows():
@@ -245,7 +261,44 @@ def fused():
         yield op("ms.GroupQueryAttention", *new, *past, *lengths, w(9, 8), w(9, 8), **how)
 
 
-QUICK = [empty_and_scalar, quantized, fused]
+def group_norm(x, gamma, beta, groups, epsilon):
+    """Of [batch, height, width, channels]."""
+    parts = x.astype(float).reshape(len(x), -1, groups, x.shape[-1] // groups)
+    mean, variance = parts.mean((1, 3), keepdims=True), parts.var((1, 3), keepdims=True)
+    return ((parts - mean) / np.sqrt(variance + epsilon)).reshape(x.shape) * gamma + beta
+
+
+def diffusion():
+    x, gamma, beta = 3 + r(2, 3, 5, 12), w(12), w(12)
+    for last, activation in itertools.product((0, 1), repeat=2):
+        y = group_norm(x, gamma.value, beta.value, 4, 0.25)
+        y = y / (1 + np.exp(-y)) if activation else y
+        order = (0, 1, 2, 3) if last else (0, 3, 1, 2)
+        how = {"groups": 4, "epsilon": 0.25, "activation": activation, "channels_last": last}
+        yield op("ms.GroupNorm", x.transpose(order), gamma, beta, gives=y.transpose(order), **how)
+    y = group_norm(x / 300, gamma.value, beta.value, 3, 1e-5)
+    yield op("ms.GroupNorm", x / 300, gamma, beta, gives=y, groups=3, activation=0)
+
+    x, bias, skip = r(2, 5, 12), w(12), r(2, 5, 12)
+    yield op("ms.BiasAdd", x, bias, skip, gives=x + bias.value + skip)
+    value, gate = np.split(x + bias.value, 2, -1)
+    y = value * gate * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) / 2
+    yield op("ms.BiasSplitGelu", x, bias, gives=y)
+
+
+def traditional():
+    each = {"offset": [0.5, -2.0, 7.25], "scale": [2.0, 0.1, -1.0]}
+    for x in (r(4, 3), r(3), integers(i64, -99, 99, 2, 3), integers(i32, -99, 99, 2, 3)):
+        yield op("ml.Scaler", x, **each)
+    yield op("ml.Scaler", r(4, 3), offset=[1.5], scale=[0.3])
+    # The offset cancels nearly all of a double's digits.
+    seconds = 1234567890 + np.arange(6.0).reshape(3, 2)
+    yield op("ml.Scaler", seconds, offset=[1234567890.0], scale=[0.5])
+    yield op("ml.Binarizer", r(4, 3), threshold=0.25)
+    yield op("ml.ArrayFeatureExtractor", r(4, 3), [2, 0])
+
+
+QUICK = [empty_and_scalar, quantized, fused, diffusion, traditional]
 GROUPS = [*QUICK, older_opsets, windows, resizing, recurrent]
 
 

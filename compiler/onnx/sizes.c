@@ -16,6 +16,8 @@ Symbol *symbol_of_terms(Translator *t, const char **terms, Shape shape)
     s->shape = shape;
     s->bare = shape.rank ? arena_format(t->arena, "[%s]", items) : items;
     s->text = arena_format(t->arena, "i64(%s)", s->bare);
+    if (!shape_count(shape))
+        s->bare = s->text; /* an empty list would be taken for floats */
     return s;
 }
 
