@@ -1,5 +1,6 @@
 """Reading and importing ONNX models, and the mistakes that other compilers have made with them."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -162,6 +163,16 @@ MISTAKES = [
         {"ids": i64([2, 0])},
         {"y": [[17, 39, 61], [5, 11, 17]]},
         {"table": counting(3, 2)},
+    ),
+    case(
+        "a cast widens four bits to eight",
+        """wide = Cast<to = 3>(zero) y = QuantizeLinear(x, one, wide)
+           like = CastLike(zero, wide) z = QuantizeLinear(x, one, like)
+           kept = Identity(zero) moved = Transpose(kept) q = QuantizeLinear(x, one, moved)
+           narrow = DequantizeLinear(q, one, moved)""",
+        {"x": f32([-100, 3, 100])},
+        {"y": np.int8([-99, 4, 101]), "z": np.int8([-99, 4, 101]), "narrow": [-9, 3, 6]},
+        {"zero": np.ones(1, ml_dtypes.int4), "one": f32([1])},
     ),
 ]
 
@@ -430,6 +441,28 @@ def test_a_function_that_calls_itself_is_refused(compiler):
         '"" : 18, "local" : 1',
     )
     assert "calls itself" in refusal(compiler, model)
+
+
+def test_a_graph_is_no_constant(compiler):
+    model = parsed(
+        """g (bool c) => (float[] y) {
+               y = local.F<given = b () => (float[] out) { out = Constant<value_float = 1.0>() }>(c)
+           }
+           <domain: "local", opset_import: ["" : 18]>
+           F <given> (c) => (y) {
+               a = If<then_branch: graph = @given, else_branch: graph = @given>(c)
+               y = Constant<value: graph = @given>()
+           }""",
+        '"" : 18, "local" : 1',
+    )
+    assert "Constant that gives 'y': its value is not a tensor" in refusal(compiler, model)
+
+
+def test_a_cast_to_four_bits_is_refused(compiler):
+    constants = {"like": np.ones(1, ml_dtypes.int4)}
+    nodes = "q = CastLike(x, like) y = Cast<to = 1>(q)"
+    model = model_of(nodes, {"x": f32([100])}, {"y": f32(0)}, constants)
+    assert "integers of 4 bits" in refusal(compiler, model)
 
 
 def test_damaged_files_get_a_message(compiler):

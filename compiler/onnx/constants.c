@@ -173,8 +173,11 @@ static Tensor listed_tensor(const OnnxAttribute *v)
         return (Tensor){DT_F32, SHAPE((int64_t)v->n_reals), v->reals};
     case ONNX_INTEGERS:
         return (Tensor){DT_I64, SHAPE((int64_t)v->n_integers), v->integers};
-    default:
+    case ONNX_TEXT:
+    case ONNX_TEXTS:
         fail("strings are not supported");
+    default:
+        fail("its value is not a tensor");
     }
 }
 

@@ -216,6 +216,11 @@ static const char *spell_infix(Translator *t, const Call *c, const Ast *function
     return NULL;
 }
 
+static bool is_cast(const Ast *function)
+{
+    return strcmp(function->text, "Cast") == 0 || strcmp(function->text, "CastLike") == 0;
+}
+
 static bool changes_nothing(Translator *t, const Call *c, const Ast *function)
 {
     const OnnxAttribute *to = call_attribute(c, "to");
@@ -239,11 +244,17 @@ SymbolList translate_operator(Translator *t, const Call *c, const Ast *function)
         return results;
     }
 
+    const Symbol *like = is_cast(function) && c->inputs.count > 1 ? c->inputs.items[1] : NULL;
+    if (like && like->bits)
+        fail("a cast to integers of %d bits is not supported", like->bits);
+
     const char *infix = spell_infix(t, c, function);
     results = statement_add(t, (const char *const *)c->node->outputs, c->output_count, c->inputs,
                             infix ? infix : spell_call(t, c, function, c->inputs));
-    if (narrowest_bits(c->inputs) && !find_parameter(function, "code_bits") &&
+
+    /* Bytes that come from narrow integers are as narrow, unless a cast has widened them. */
+    if (narrowest_bits(c->inputs) && !is_cast(function) &&
         dtype_bytes(symbol_node(t, results.items[0])->dtype) == 1)
-        results.items[0]->bits = narrowest_bits(c->inputs); /* it only moved them */
+        results.items[0]->bits = narrowest_bits(c->inputs);
     return results;
 }

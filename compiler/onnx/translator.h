@@ -78,7 +78,8 @@ typedef struct {
     List(Statement) statements;
     List(StoredWeight) weights;
     Table variables, weight_names; /* that are taken */
-    Table stored;                  /* the symbols of initializers, by address */
+    Table stored;                  /* the symbols of initializers and constants, by address */
+    Table graphs;                  /* unpacked, by the address of their attribute */
     const char *heading;
 
     TextList refusals;
