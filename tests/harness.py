@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OUT = ROOT / os.environ.get("INGOT_OUT", "out")
 INGOT = ROOT / os.environ.get("INGOT", OUT / "ingot")
 MODELS = ROOT / "models"
+COMMANDS = ["build", "run", "plan", "check", "tune", "weights", "import", "pack"]
 TIMEOUT_S = float(os.environ.get("INGOT_TEST_TIMEOUT", 600))  # of each command
 
 Tensors = Mapping[str, NDArray[Any]]

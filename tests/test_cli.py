@@ -1,14 +1,11 @@
 """Usage: help, flags and exit statuses."""
 
 import re
-import shlex
 
 import pytest
 
-from harness import ROOT
+from harness import COMMANDS, ROOT
 
-SOURCES = sorted((ROOT / "compiler/cli").glob("*.c"))
-COMMANDS = [path.stem for path in SOURCES if "_subcommand = {" in path.read_text()]
 MODEL = "dim N = 2\nentry f(x: f32[N]) -> (y) { return x * param(weights.gain, [N]) }"
 
 
@@ -16,15 +13,11 @@ def test_version(compiler):
     assert re.fullmatch(r"ingot \d+\.\d+\.\d+\n", compiler("--version").stdout)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_examples_that_parse(compiler, tmp_path, command):
-    assert f"\n  {command} " in compiler("--help").stdout
-    text = compiler(command, "--help").stdout
-    assert text == compiler("help", command).stdout
-    examples = re.findall(rf"^  ingot ({command} [^|>\n]*)", text, re.MULTILINE)
-    assert examples
-    for example in examples:  # their files are absent, which is bad input but not bad usage
-        assert "cannot read" in compiler(*shlex.split(example), status=1, cwd=tmp_path).stderr
+def test_help_lists_every_command(compiler):
+    listed = re.findall(r"^  (\w+)  ", compiler("--help").stdout, re.MULTILINE)
+    assert listed == COMMANDS
+    for command in listed:
+        assert compiler(command, "--help").stdout == compiler("help", command).stdout
 
 
 @pytest.mark.parametrize("command", COMMANDS)

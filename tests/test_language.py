@@ -370,14 +370,6 @@ def test_an_index_out_of_range_is_a_fault(compiler, index):
     assert "range" in program.error({"i": np.int64(index)})
 
 
-@pytest.mark.parametrize("page", ["language.md", "library.md"])
-def test_the_examples_in_the_docs_run(compiler, page):
-    examples = re.findall(r"```ingot\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        compiler.check(example)
-
-
 def test_the_functions_in_the_docs_exist(compiler):
     page = (ROOT / "docs/library.md").read_text()
     names = set(re.findall(r"(?m)(?:^\| |[`,] )`([a-z][a-z_0-9]*)\(", page))

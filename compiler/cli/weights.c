@@ -26,6 +26,7 @@ const Subcommand weights_subcommand = {
     .operand = "MODEL",
     .summary = "prepare other weights for a program built with the same flags",
     .examples =
+        "ingot build model.ingot --weights checkpoint/ --dtype f16 -o build\n"
         "ingot weights model.ingot --weights finetuned/ --dtype f16 -o build/model.weights\n",
     .flags = flags,
     .compiles = true,
