@@ -72,3 +72,11 @@ def test_memory_follows_a_tensor_not_the_checkpoint(compiler):
     checkpoint.unlink()
     output.unlink()
     assert peak < size / 2
+
+
+def test_a_long_integer_is_rounded_once(compiler):
+    """By way of f64, these would land on a tie."""
+    source = "entry run(x: f32[2]) -> (y) { return x * f32(param(weights.n, [2], i64)) }"
+    n = np.array([2**60 + 2**36 + 1, -(2**60) - 3 * 2**36 + 1])
+    y = compiler.run(source, {"x": np.ones(2, np.float32)}, weights={"n": n})["y"]
+    assert y.tolist() == [2**60 + 2**37, -(2**60) - 2**37]

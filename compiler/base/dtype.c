@@ -141,6 +141,8 @@ Scalar scalar_cast(DType from, DType to, Scalar value)
     if (!dtype_is_float(to))
         return dtype_is_float(from) ? truncate_to(to, value.f)
                                     : (Scalar){.i = wrap(to, (uint64_t)value.i)};
+    if (!dtype_is_float(from) && to == DT_F32) /* by way of f64 it would round twice */
+        return (Scalar){.f = from == DT_U64 ? (float)(uint64_t)value.i : (float)value.i};
     if (!dtype_is_float(from))
         value = (Scalar){.f = from == DT_U64 ? (double)(uint64_t)value.i : (double)value.i};
     if (dtype_is_half(to))
