@@ -1,5 +1,7 @@
 #include "base/diag.h"
 
+#include "base/progress.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +72,7 @@ static void report(const Loc *loc, const char *severity, const char *message)
     const Loc *headline = loc_in_model(loc);
     int shown = 0;
 
+    progress_clear();
     print_position(headline);
     fprintf(stderr, "%s: %s\n", severity, message);
     print_excerpt(headline);

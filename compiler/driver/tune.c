@@ -333,7 +333,6 @@ static void explain_failure(void *context, const Loc *loc, const char *message)
     const Candidate *c = t->on_trial;
 
     diag_trap((Trap){0});
-    progress_clear();
     if (!c || !c->code)
         fail_at(loc, "%s", message);
     fail_at(loc, "%s\nwhile trying %s as %s; '%s' keeps what was found until then", message,
