@@ -47,6 +47,19 @@ ingot_status ingot_begin(ingot_model *m, void *stream)
     return status;
 }
 
+/* For a call that ends before it takes the lock. `m` may be NULL. */
+static ingot_status refuse_early(ingot_model *m, const char *message)
+{
+    const ingot_status status = FAIL(INGOT_BAD_ARGUMENT, "%s", message);
+
+    if (m) {
+        pthread_mutex_lock(&m->lock);
+        ingot_keep_message(m, status);
+        pthread_mutex_unlock(&m->lock);
+    }
+    return status;
+}
+
 /* The first failure is the one to report. */
 static ingot_status leave(ingot_model *m, ingot_status status)
 {
@@ -201,7 +214,7 @@ ingot_status ingot_create(const ingot_program *program, const ingot_options *opt
 ingot_status ingot_clone(ingot_model *model, ingot_model **clone)
 {
     if (!model || !clone)
-        return FAIL(INGOT_BAD_ARGUMENT, "the model or the place for its clone is NULL");
+        return refuse_early(model, "the model or the place for its clone is NULL");
     *clone = NULL;
     pthread_mutex_lock(&model->shared->lock);
 
@@ -271,7 +284,7 @@ ingot_status ingot_load_weights(ingot_model *model, const char *path)
 ingot_status ingot_stats(ingot_model *model, ingot_statistics *stats)
 {
     if (!model || !stats || stats->size < sizeof stats->size)
-        return FAIL(INGOT_BAD_ARGUMENT, "stats needs a model, and a structure whose size is set");
+        return refuse_early(model, "stats needs a model, and a structure whose size is set");
     pthread_mutex_lock(&model->lock);
 
     ingot_statistics now = model->stats;

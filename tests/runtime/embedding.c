@@ -156,6 +156,8 @@ static void refusals(int unused)
     CHECK(ingot_call(m, TWICE, (void *[]){NULL, y}) == INGOT_BAD_ARGUMENT);
     CHECK(ingot_call(m, ENTRIES, (void *[]){x, y}) == INGOT_BAD_ARGUMENT);
     CHECK(ingot_sync(NULL) == INGOT_BAD_ARGUMENT && ingot_get_state(m, 1, y) == INGOT_BAD_ARGUMENT);
+    CHECK(ingot_stats(m, NULL) == INGOT_BAD_ARGUMENT && strstr(ingot_error(m), "size is set"));
+    CHECK(ingot_clone(m, NULL) == INGOT_BAD_ARGUMENT && strstr(ingot_error(m), "its clone"));
     CHECK(ingot_call(m, TWICE, (void *[]){x + 2, y}) == INGOT_FAULT);
     CHECK(strstr(ingot_error(m), "subject.ingot:13:") && strstr(ingot_error(m), "x is too large"));
     OK(ingot_call(m, TWICE, (void *[]){x + 1, x + 3})); /* host pointers need no alignment */
