@@ -214,7 +214,7 @@ static int named_input(const Run *run, const char *text)
 
 static void read_input_tensors(Run *run, const File *file)
 {
-    const Tensors stored = safetensors_read(file);
+    const Tensors stored = ingot_safetensors_read(file);
 
     for (int i = 0; i < stored.count; i++) {
         const int input = find_tensor(run->inputs, stored.items[i].type.name);
@@ -225,7 +225,7 @@ static void read_input_tensors(Run *run, const File *file)
                     run->program->signature.entries[run->entry].name);
             continue;
         }
-        tensor_assign(&run->inputs.items[input], &stored.items[i], file->path, false);
+        ingot_tensor_assign(&run->inputs.items[input], &stored.items[i], file->path, false);
         run->given[input] = true;
     }
 }
@@ -239,19 +239,19 @@ static void read_input(Run *run, const char *text)
             run->program->signature.entries[run->entry].name, (int)strcspn(text, "="), text);
 
     const File file =
-        file_load(named < 0 ? text : text + strlen(run->inputs.items[named].type.name) + 1);
+        ingot_file_load(named < 0 ? text : text + strlen(run->inputs.items[named].type.name) + 1);
 
-    if (named < 0 && !is_npy(&file)) {
+    if (named < 0 && !ingot_is_npy(&file)) {
         read_input_tensors(run, &file);
         return;
     }
     if (named < 0 && run->inputs.count != 1)
         die("say which input %s is: --input NAME=%s", text, text);
 
-    const Tensor stored = npy_read(&file);
+    const Tensor stored = ingot_npy_read(&file);
     const int input = named < 0 ? 0 : named;
 
-    tensor_assign(&run->inputs.items[input], &stored, file.path, true);
+    ingot_tensor_assign(&run->inputs.items[input], &stored, file.path, true);
     run->given[input] = true;
 }
 
@@ -263,19 +263,20 @@ static void require_inputs(const Run *run)
         if (!run->given[i])
             die("the input '%s', %s, is missing; give it with --input FILE.safetensors or "
                 "--input %s=FILE.npy",
-                t->name, type_text(t), t->name);
+                t->name, ingot_type_text(t), t->name);
     }
 }
 
 static Tensors create_states(const Run *run)
 {
-    return tensors_create(run->program->signature.states, run->program->signature.state_count);
+    return ingot_tensors_create(run->program->signature.states,
+                                run->program->signature.state_count);
 }
 
 static void load_state(const Run *run, const char *path)
 {
-    const File file = file_load(path);
-    const Tensors stored = safetensors_read(&file);
+    const File file = ingot_file_load(path);
+    const Tensors stored = ingot_safetensors_read(&file);
     const Tensors states = create_states(run);
 
     for (int i = 0; i < stored.count; i++)
@@ -286,7 +287,7 @@ static void load_state(const Run *run, const char *path)
 
         if (found < 0)
             die("%s lacks the state '%s'", path, states.items[i].type.name);
-        tensor_assign(&states.items[i], &stored.items[found], path, false);
+        ingot_tensor_assign(&states.items[i], &stored.items[found], path, false);
         require(run, ingot_set_state(run->model, i, states.items[i].data));
     }
 }
@@ -297,7 +298,7 @@ static void save_state(const Run *run, const char *path)
 
     for (int i = 0; i < states.count; i++)
         require(run, ingot_get_state(run->model, i, states.items[i].data));
-    safetensors_write(path, states);
+    ingot_safetensors_write(path, states);
 }
 
 /* Running. */
@@ -349,9 +350,9 @@ static void run_entry(Run *run, const Arguments *args, const ingot_options *opti
 
     const ingot_entry *e = &run->program->signature.entries[run->entry];
 
-    run->inputs = tensors_create(e->ports, e->input_count);
+    run->inputs = ingot_tensors_create(e->ports, e->input_count);
     run->outputs =
-        tensors_create(e->output_count ? e->ports + e->input_count : NULL, e->output_count);
+        ingot_tensors_create(e->output_count ? e->ports + e->input_count : NULL, e->output_count);
     run->given = allocate(e->input_count * sizeof *run->given);
     for (int i = 0; i < args->input_count; i++)
         read_input(run, args->inputs[i]);
@@ -367,14 +368,14 @@ static void run_entry(Run *run, const Arguments *args, const ingot_options *opti
     require_inputs(run);
     call(run, repeats);
     if (given[OUTPUT])
-        safetensors_write(given[OUTPUT], run->outputs);
+        ingot_safetensors_write(given[OUTPUT], run->outputs);
     for (int i = 0; !given[OUTPUT] && i < run->outputs.count; i++)
-        tensor_print(&run->outputs.items[i]);
+        ingot_tensor_print(&run->outputs.items[i]);
     if (given[SAVE_STATE])
         save_state(run, given[SAVE_STATE]);
     if (given[RECORD_EXPERTS])
-        record_experts(run, given[RECORD_EXPERTS]);
-    report_experts(run);
+        ingot_record_experts(run, given[RECORD_EXPERTS]);
+    ingot_report_experts(run);
 }
 
 int main(int argc, char **argv)

@@ -1,4 +1,7 @@
-/* The executable that comes with each program. Unlike the library, it prints and exits. */
+/* The executable that comes with each program. Unlike the library, it prints and exits.
+ *
+ * It links with the program's API, whose functions are NAME_something for any NAME but "ingot". So
+ * an external name here is one word, or starts with "ingot_". */
 #ifndef INGOT_RUNTIME_RUNNER_H
 #define INGOT_RUNTIME_RUNNER_H
 
@@ -26,18 +29,18 @@ typedef struct {
     int count;
 } Tensors;
 
-const char *dtype_text(ingot_dtype dtype);       /* "f32" */
-const char *type_text(const ingot_tensor *type); /* "f32[2, 3]" */
-bool tensor_size(ingot_tensor *type);            /* sets `bytes`; false if they overflow */
-Tensors tensors_create(const ingot_tensor *types, int count);
+const char *ingot_dtype_text(ingot_dtype dtype);       /* "f32" */
+const char *ingot_type_text(const ingot_tensor *type); /* "f32[2, 3]" */
+bool ingot_tensor_size(ingot_tensor *type);            /* sets `bytes`; false if they overflow */
+Tensors ingot_tensors_create(const ingot_tensor *types, int count);
 
 /* Fills `to`, or ends the run with what differs. If it `converts`, the types may differ as long as
  * every value survives. */
-void tensor_assign(Tensor *to, const Tensor *from, const char *path, bool converts);
+void ingot_tensor_assign(Tensor *to, const Tensor *from, const char *path, bool converts);
 
 /* Seeded values: floats in [0, 1), integers in [1, limit] or all 0, and true. */
-void tensor_randomize(Tensor *t, uint64_t seed, int limit);
-void tensor_print(const Tensor *t);
+void ingot_tensor_randomize(Tensor *t, uint64_t seed, int limit);
+void ingot_tensor_print(const Tensor *t);
 
 /* runner_files.c. A file appears whole or not at all. */
 typedef struct {
@@ -51,16 +54,16 @@ typedef struct {
     const char *path, *final, *temporary;
 } Output;
 
-File file_load(const char *path);
-Output output_open(const char *path);
-void output_commit(Output *out);
-void json_print_string(FILE *stream, const char *text);
+File ingot_file_load(const char *path);
+Output ingot_output_open(const char *path);
+void ingot_output_commit(Output *out);
+void ingot_json_print_string(FILE *stream, const char *text);
 
 /* runner_safetensors.c and runner_npy.c. The readers' tensors may point into the file. */
-Tensors safetensors_read(const File *file);
-void safetensors_write(const char *path, Tensors tensors);
-bool is_npy(const File *file);
-Tensor npy_read(const File *file);
+Tensors ingot_safetensors_read(const File *file);
+void ingot_safetensors_write(const char *path, Tensors tensors);
+bool ingot_is_npy(const File *file);
+Tensor ingot_npy_read(const File *file);
 
 /* What a run works on. */
 typedef struct {
@@ -78,8 +81,8 @@ void require(const Run *run, ingot_status status); /* ends the run unless it is 
 void describe(const ingot_program *p, const ingot_statistics *stats, bool json);
 
 /* runner_experts.c. */
-void report_experts(const Run *run);
-void record_experts(const Run *run, const char *path);
+void ingot_report_experts(const Run *run);
+void ingot_record_experts(const Run *run, const char *path);
 
 /* runner_measure.c. Both make up the inputs that are not given, and leave the state as it was. */
 void bench(Run *run);

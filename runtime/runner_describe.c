@@ -63,10 +63,11 @@ static void print_text(const ingot_program *p, const ingot_statistics *stats)
         printf("\nentry %s, in %d commands\n", entry->name, p->schedules[e].command_count);
         for (int i = 0; i < entry->input_count + entry->output_count; i++)
             printf("  %-6s %s: %s\n", i < entry->input_count ? "input" : "output",
-                   entry->ports[i].name, type_text(&entry->ports[i]));
+                   entry->ports[i].name, ingot_type_text(&entry->ports[i]));
     }
     for (int i = 0; i < s->state_count; i++)
-        printf("%sstate %s: %s\n", i ? "" : "\n", s->states[i].name, type_text(&s->states[i]));
+        printf("%sstate %s: %s\n", i ? "" : "\n", s->states[i].name,
+               ingot_type_text(&s->states[i]));
     puts("\nmemory in bytes");
     print_bytes(on_devices(s), AS_LINES);
     if (stats && stats->threads)
@@ -85,9 +86,9 @@ static void print_tensors(const char *key, const ingot_tensor *tensors, int firs
         const ingot_tensor *t = &tensors[first + i];
 
         printf("%s{\"name\": ", i ? ", " : "");
-        json_print_string(stdout, t->name);
-        printf(", \"dtype\": \"%s\", \"shape\": %s}", dtype_text(t->dtype),
-               strchr(type_text(t), '['));
+        ingot_json_print_string(stdout, t->name);
+        printf(", \"dtype\": \"%s\", \"shape\": %s}", ingot_dtype_text(t->dtype),
+               strchr(ingot_type_text(t), '['));
     }
     putchar(']');
 }
@@ -102,7 +103,7 @@ static void print_json(const ingot_program *p, const ingot_statistics *stats)
         const ingot_entry *entry = &s->entries[e];
 
         printf("%s\n  {\"name\": ", e ? "," : "");
-        json_print_string(stdout, entry->name);
+        ingot_json_print_string(stdout, entry->name);
         fputs(", ", stdout);
         print_tensors("inputs", entry->ports, 0, entry->input_count);
         fputs(", ", stdout);

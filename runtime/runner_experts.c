@@ -11,7 +11,7 @@ static const uint64_t *uses_of(const Run *run, int layer)
     return uses;
 }
 
-void report_experts(const Run *run)
+void ingot_report_experts(const Run *run)
 {
     const ingot_signature *s = &run->program->signature;
     uint64_t all = 0;
@@ -30,10 +30,10 @@ void report_experts(const Run *run)
                 s->name, hits, all, 100 * (double)hits / (double)all);
 }
 
-void record_experts(const Run *run, const char *path)
+void ingot_record_experts(const Run *run, const char *path)
 {
     const ingot_signature *s = &run->program->signature;
-    Output out = output_open(path);
+    Output out = ingot_output_open(path);
 
     fprintf(out.stream, "{\"format\": %d, \"uses\": [", FORMAT);
     for (int layer = 0; layer < s->expert_layer_count; layer++) {
@@ -45,5 +45,5 @@ void record_experts(const Run *run, const char *path)
         fputc(']', out.stream);
     }
     fputs("]}\n", out.stream);
-    output_commit(&out);
+    ingot_output_commit(&out);
 }

@@ -10,7 +10,7 @@ enum { FIRST_PIPE_BYTES = 1 << 16 };
 
 static const char *unfinished; /* the temporary file being written */
 
-File file_load(const char *path)
+File ingot_file_load(const char *path)
 {
     FILE *stream = fopen(path, "rbe");
     struct stat info;
@@ -38,16 +38,17 @@ static void remove_unfinished(void)
         unlink(unfinished);
 }
 
-/* A device or a pipe is written directly, and a link is followed. */
-Output output_open(const char *path)
+/* A link is followed. A device or a pipe is written directly, and so is a file that has no name to
+ * replace, as /dev/stdout may lead to. */
+Output ingot_output_open(const char *path)
 {
     Output out = {.path = path};
+    const char *resolved = realpath(path, allocate(PATH_MAX));
     struct stat info;
 
-    if (stat(path, &info) != 0 || S_ISREG(info.st_mode)) {
+    if (stat(path, &info) != 0 || (S_ISREG(info.st_mode) && resolved)) {
         const size_t capacity = PATH_MAX + strlen(path) + sizeof ".2147483647.tmp";
         char *temporary = allocate(capacity);
-        const char *resolved = realpath(path, allocate(PATH_MAX));
 
         out.final = resolved ? resolved : path;
         snprintf(temporary, capacity, "%s.%d.tmp", out.final, (int)getpid());
@@ -60,7 +61,7 @@ Output output_open(const char *path)
     return out;
 }
 
-void output_commit(Output *out)
+void ingot_output_commit(Output *out)
 {
     const bool failed = ferror(out->stream);
 
@@ -70,7 +71,7 @@ void output_commit(Output *out)
     unfinished = NULL;
 }
 
-void json_print_string(FILE *stream, const char *text)
+void ingot_json_print_string(FILE *stream, const char *text)
 {
     fputc('"', stream);
     for (const unsigned char *c = (const unsigned char *)text; *c; c++) {

@@ -58,7 +58,7 @@ static void stage_inputs(Timer *t)
             Tensor *input = &run->inputs.items[i];
 
             if (!run->given[i])
-                tensor_randomize(input, i + 1, t->integer_limit = limits[attempt]);
+                ingot_tensor_randomize(input, i + 1, t->integer_limit = limits[attempt]);
             require(run, ingot_write(run->model, INGOT_STAGING,
                                      run->program->buffers[t->schedule->ports[i]].offset,
                                      input->data, input->type.bytes));
@@ -140,7 +140,7 @@ void bench(Run *run)
 
     if (run->json) {
         fputs("{\"format\": 1, \"entry\": ", stdout);
-        json_print_string(stdout, entry_name(run));
+        ingot_json_print_string(stdout, entry_name(run));
         printf(", \"median_us\": %.3f, \"min_us\": %.3f, \"max_us\": %.3f, \"batches\": %d, "
                "\"calls_per_batch\": %d}\n",
                middle, us[0], us[count - 1], count, t.calls);
@@ -232,11 +232,11 @@ static void print_trace(FILE *stream, const Timer *t, const double *command_us)
                 "%s\n {\"name\": \"%s\", \"ph\": \"X\", \"pid\": 0, \"tid\": 0, \"ts\": %.3f, "
                 "\"dur\": %.3f, \"args\": {\"entry\": ",
                 c ? "," : "", k->name, at, command_us[c]);
-        json_print_string(stream, entry_name(t->run));
+        ingot_json_print_string(stream, entry_name(t->run));
         fprintf(stream, ", \"command\": %d, \"source\": ", c);
-        json_print_string(stream, command->place);
+        ingot_json_print_string(stream, command->place);
         fputs(", \"problem\": ", stream);
-        json_print_string(stream, k->summary);
+        ingot_json_print_string(stream, k->summary);
         fprintf(stream, ", \"flops\": %.0f, \"bytes\": %.0f, \"floor_us\": %.3f}}", k->flops,
                 k->bytes, floor_us(machine, k, &bound));
     }
@@ -313,9 +313,9 @@ void profile(Run *run, const char *trace_path)
         printf("The trace is in %s.\n", trace_path = path);
     }
     if (trace_path) {
-        Output out = output_open(trace_path);
+        Output out = ingot_output_open(trace_path);
 
         print_trace(out.stream, &t, command_us);
-        output_commit(&out);
+        ingot_output_commit(&out);
     }
 }

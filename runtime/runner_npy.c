@@ -10,7 +10,7 @@ typedef struct {
     bool big_endian, fortran_order;
 } Header;
 
-bool is_npy(const File *file)
+bool ingot_is_npy(const File *file)
 {
     return file->bytes >= VERSION_AT && memcmp(file->data, magic, VERSION_AT) == 0;
 }
@@ -104,11 +104,11 @@ static char *rearranged(const Header *h, const char *data)
     return result;
 }
 
-Tensor npy_read(const File *file)
+Tensor ingot_npy_read(const File *file)
 {
     uint32_t length = 0;
 
-    if (!is_npy(file))
+    if (!ingot_is_npy(file))
         die("%s is not an npy file", file->path);
 
     const int version = (unsigned char)file->data[VERSION_AT];
@@ -126,8 +126,8 @@ Tensor npy_read(const File *file)
     Scanner s = {file, "npy", file->data + header_at, data};
     Header h = scan_header(&s);
 
-    if (!tensor_size(&h.type) || h.type.bytes > stored)
+    if (!ingot_tensor_size(&h.type) || h.type.bytes > stored)
         die("%s is truncated: it has %zu bytes of data, too few for %s", file->path, stored,
-            type_text(&h.type));
+            ingot_type_text(&h.type));
     return (Tensor){h.type, h.big_endian || h.fortran_order ? rearranged(&h, data) : data};
 }

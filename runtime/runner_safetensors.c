@@ -3,6 +3,8 @@
 
 #include <strings.h>
 
+#define METADATA "__metadata__"
+
 enum { MAX_DEPTH = 64, SHORTEST_ENTRY_BYTES = 16 };
 
 static unsigned scan_code_unit(Scanner *s)
@@ -93,7 +95,7 @@ static ingot_dtype scan_dtype(Scanner *s, const char *tensor)
     const char *name = scan_string(s);
 
     for (ingot_dtype t = INGOT_BOOL; t <= INGOT_F64; t++)
-        if (strcasecmp(name, dtype_text(t)) == 0)
+        if (strcasecmp(name, ingot_dtype_text(t)) == 0)
             return t;
     die("'%s' in %s has the type %s, which is not supported", tensor, s->file->path, name);
 }
@@ -120,17 +122,17 @@ static Tensor scan_tensor(Scanner *s, const char *name)
     } while (scan_more(s, "}"));
     if (!t.type.dtype || !t.type.dims || span.rank != 2)
         scan_fail(s, "a dtype, a shape and two data_offsets");
-    if (!tensor_size(&t.type) || span.dims[1] < span.dims[0] ||
+    if (!ingot_tensor_size(&t.type) || span.dims[1] < span.dims[0] ||
         (uint64_t)(span.dims[1] - span.dims[0]) != t.type.bytes)
         die("%s is damaged: the offsets of '%s' do not suit %s", s->file->path, name,
-            type_text(&t.type));
+            ingot_type_text(&t.type));
     if ((uint64_t)span.dims[1] > s->file->bytes - data_start)
         die("%s is truncated: '%s' runs past its end", s->file->path, name);
     t.data = s->file->data + data_start + span.dims[0];
     return t;
 }
 
-Tensors safetensors_read(const File *file)
+Tensors ingot_safetensors_read(const File *file)
 {
     uint64_t length;
 
@@ -150,7 +152,7 @@ Tensors safetensors_read(const File *file)
         const char *name = scan_string(&s);
 
         scan_expect(&s, ":");
-        if (strcmp(name, "__metadata__") == 0)
+        if (strcmp(name, METADATA) == 0)
             skip_value(&s, 0);
         else
             tensors.items[tensors.count++] = scan_tensor(&s, name);
@@ -162,17 +164,19 @@ static void print_header(FILE *stream, Tensors tensors)
 {
     uint64_t offset = 0;
 
-    fputs("{\"__metadata__\":{\"ingot\":\"1\"}", stream);
+    fputs("{\"" METADATA "\":{\"ingot\":\"1\"}", stream);
     for (int i = 0; i < tensors.count; i++) {
         const ingot_tensor *t = &tensors.items[i].type;
 
+        if (strcmp(t->name, METADATA) == 0)
+            die("a safetensors file cannot hold a tensor named '%s'", t->name);
         fputc(',', stream);
-        json_print_string(stream, t->name);
+        ingot_json_print_string(stream, t->name);
         fputs(":{\"dtype\":\"", stream);
-        for (const char *c = dtype_text(t->dtype); *c; c++)
+        for (const char *c = ingot_dtype_text(t->dtype); *c; c++)
             fputc(toupper(*c), stream);
         fprintf(stream, "\",\"shape\":%s,\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
-                strchr(type_text(t), '['), offset, offset + t->bytes);
+                strchr(ingot_type_text(t), '['), offset, offset + t->bytes);
         offset += t->bytes;
     }
     fputc('}', stream);
@@ -180,7 +184,7 @@ static void print_header(FILE *stream, Tensors tensors)
         fputc(' ', stream);
 }
 
-void safetensors_write(const char *path, Tensors tensors)
+void ingot_safetensors_write(const char *path, Tensors tensors)
 {
     char *header;
     size_t bytes;
@@ -192,12 +196,12 @@ void safetensors_write(const char *path, Tensors tensors)
         die("out of memory");
 
     const uint64_t length = bytes;
-    Output out = output_open(path);
+    Output out = ingot_output_open(path);
 
     fwrite(&length, sizeof length, 1, out.stream);
     fwrite(header, 1, bytes, out.stream);
     free(header);
     for (int i = 0; i < tensors.count; i++)
         fwrite(tensors.items[i].data, 1, tensors.items[i].type.bytes, out.stream);
-    output_commit(&out);
+    ingot_output_commit(&out);
 }

@@ -4,7 +4,7 @@
 
 enum { PRINT_WHOLE_UP_TO = 1000, PRINT_EDGE = 3 };
 
-const char *dtype_text(ingot_dtype dtype)
+const char *ingot_dtype_text(ingot_dtype dtype)
 {
     static const char *const names[] = {NULL,  "bool", "i8",  "i16", "i32",  "i64", "u8",
                                         "u16", "u32",  "u64", "f16", "bf16", "f32", "f64"};
@@ -12,12 +12,12 @@ const char *dtype_text(ingot_dtype dtype)
     return names[dtype];
 }
 
-const char *type_text(const ingot_tensor *type)
+const char *ingot_type_text(const ingot_tensor *type)
 {
     enum { DIM_COLUMNS = 24 };
     const size_t capacity = (size_t)(type->rank + 1) * DIM_COLUMNS;
     char *text = allocate(capacity);
-    size_t length = snprintf(text, capacity, "%s[", dtype_text(type->dtype));
+    size_t length = snprintf(text, capacity, "%s[", ingot_dtype_text(type->dtype));
 
     for (int d = 0; d < type->rank; d++)
         length +=
@@ -26,7 +26,7 @@ const char *type_text(const ingot_tensor *type)
     return text;
 }
 
-bool tensor_size(ingot_tensor *type)
+bool ingot_tensor_size(ingot_tensor *type)
 {
     type->bytes = ingot_dtype_bytes(type->dtype);
     for (int d = 0; d < type->rank; d++)
@@ -35,7 +35,7 @@ bool tensor_size(ingot_tensor *type)
     return true;
 }
 
-Tensors tensors_create(const ingot_tensor *types, int count)
+Tensors ingot_tensors_create(const ingot_tensor *types, int count)
 {
     const Tensors tensors = {allocate(count * sizeof(Tensor)), count};
 
@@ -146,13 +146,13 @@ static bool same_shape(const ingot_tensor *wanted, const ingot_tensor *given)
            memcmp(wanted->dims, given->dims, wanted->rank * sizeof *wanted->dims) == 0;
 }
 
-void tensor_assign(Tensor *to, const Tensor *from, const char *path, bool converts)
+void ingot_tensor_assign(Tensor *to, const Tensor *from, const char *path, bool converts)
 {
     const bool same_type = to->type.dtype == from->type.dtype;
 
     if (!same_shape(&to->type, &from->type) || (!same_type && !converts))
-        die("'%s' must be %s, but %s holds %s", to->type.name, type_text(&to->type), path,
-            type_text(&from->type));
+        die("'%s' must be %s, but %s holds %s", to->type.name, ingot_type_text(&to->type), path,
+            ingot_type_text(&from->type));
     if (same_type && to->type.dtype != INGOT_BOOL) {
         memcpy(to->data, from->data, to->type.bytes);
         return;
@@ -167,12 +167,12 @@ void tensor_assign(Tensor *to, const Tensor *from, const char *path, bool conver
         if (kept != value && (kept == kept || value == value))
             die("'%s' must be %s, but %s holds %s, and %s cannot hold its element %" PRIu64
                 ", %.19Lg, exactly; convert the array first",
-                to->type.name, type_text(&to->type), path, type_text(&from->type),
-                dtype_text(to->type.dtype), i, value);
+                to->type.name, ingot_type_text(&to->type), path, ingot_type_text(&from->type),
+                ingot_dtype_text(to->type.dtype), i, value);
     }
 }
 
-void tensor_randomize(Tensor *t, uint64_t seed, int limit)
+void ingot_tensor_randomize(Tensor *t, uint64_t seed, int limit)
 {
     const ingot_dtype dtype = t->type.dtype;
     uint64_t state = seed;
@@ -241,9 +241,9 @@ static void print_axis(const Tensor *t, int axis, uint64_t index)
     putchar(']');
 }
 
-void tensor_print(const Tensor *t)
+void ingot_tensor_print(const Tensor *t)
 {
-    printf("%s: %s =%c", t->type.name, type_text(&t->type), t->type.rank > 1 ? '\n' : ' ');
+    printf("%s: %s =%c", t->type.name, ingot_type_text(&t->type), t->type.rank > 1 ? '\n' : ' ');
     if (t->type.bytes)
         print_axis(t, 0, 0);
     puts(t->type.bytes ? "" : "[]");

@@ -78,6 +78,16 @@ def test_any_names_give_a_header_that_compiles(compiler, tmp_path, name):
         execute("cc", "-x", language, *STRICT, "-fsyntax-only", f"-I{program.folder}", source)
 
 
+def test_no_program_name_clashes_with_the_runtime(target):
+    """The API is NAME_something, and no NAME is "ingot"."""
+    program = target.build(TWICE, "--name", "tensors")
+    assert program.run(X)["y"].tolist() == [2, 4]
+    objects = [p for p in program.folder.glob("*.parts/objects/*.o") if p.suffixes == [".o"]]
+    symbols = execute("nm", "--extern-only", "--defined-only", "-j", *objects).stdout.split()
+    assert "ingot_create" in symbols
+    assert [s for s in symbols if re.fullmatch(r"(?!ingot_)[a-zA-Z]\w*_\w+", s)] == []
+
+
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 def test_the_folder_rebuilds_elsewhere_without_warnings(compiler, tmp_path, cc):
     if not shutil.which(cc):

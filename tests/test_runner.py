@@ -202,3 +202,10 @@ def test_bench_and_profile_find_valid_inputs_and_batches(target):
         (c["kernel"], c["id"]) for c in commands
     ]
     assert sum(e["dur"] for e in events) > 0
+
+
+def test_an_output_that_safetensors_cannot_name_is_refused(compiler):
+    program = compiler.build('entry run(x: f32[2]) -> ("__metadata__") { return -x }')
+    output = compiler.fresh("outputs.safetensors")
+    assert "'__metadata__'" in program.error(ONES, "--output", output)
+    assert not output.exists()

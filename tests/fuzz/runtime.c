@@ -36,19 +36,19 @@ static void take_input(Sample sample, const Tensor *given)
     ingot_tensor type = given->type;
 
     type.dtype = types[sample.bytes % (sizeof types / sizeof types[0])];
-    if (type.rank > MAX_FILE_RANK || !tensor_size(&type) || type.bytes > 8 * sample.bytes)
+    if (type.rank > MAX_FILE_RANK || !ingot_tensor_size(&type) || type.bytes > 8 * sample.bytes)
         return;
 
-    const Tensors inputs = tensors_create(&type, 1);
-    tensor_assign(inputs.items, given, sample.path, true);
+    const Tensors inputs = ingot_tensors_create(&type, 1);
+    ingot_tensor_assign(inputs.items, given, sample.path, true);
 }
 
 static void read_npy(Sample sample)
 {
-    const File file = file_load(sample.path);
+    const File file = ingot_file_load(sample.path);
 
-    if (is_npy(&file)) {
-        const Tensor t = npy_read(&file);
+    if (ingot_is_npy(&file)) {
+        const Tensor t = ingot_npy_read(&file);
 
         take_input(sample, &t);
     }
@@ -56,8 +56,8 @@ static void read_npy(Sample sample)
 
 static void read_inputs(Sample sample)
 {
-    const File file = file_load(sample.path);
-    const Tensors tensors = safetensors_read(&file);
+    const File file = ingot_file_load(sample.path);
+    const Tensors tensors = ingot_safetensors_read(&file);
 
     for (int i = 0; i < tensors.count; i++)
         take_input(sample, &tensors.items[i]);
