@@ -6,13 +6,15 @@ import pty
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from harness import INGOT, MODELS, Program, execute
+from harness import INGOT, MODELS, Program, execute, save_tensors
 
 GAIN = """
 dim N = 2
@@ -148,12 +150,55 @@ def test_a_killed_build_leaves_the_previous_one(compiler, tmp_path, how):
     assert not list(program.folder.glob(".*"))
 
 
-@pytest.mark.parametrize("name", ["Makefile", "model.c", "model.h", "model"])
+@pytest.mark.parametrize("name", sorted(PRODUCTS - {"model.plan.json"} | {"model.pc", "model.cu"}))
 def test_the_users_own_files_are_not_replaced(compiler, tmp_path, name):
     (tmp_path / name).write_text("mine\n")
     message = compiler.command("build", GAIN, "-o", tmp_path, status=1).stderr
     assert f"{tmp_path / name}" in message
     assert (tmp_path / name).read_text() == "mine\n"
+
+
+def test_a_rebuild_replaces_only_what_ingot_wrote(compiler, tmp_path):
+    folder = tmp_path / "build"
+    folder.mkdir()
+    compiler.command("weights", GAIN, "-o", folder / "model.weights")
+    compiler.command("build", GAIN, "-o", folder)
+
+    (folder / "model.cu").write_text("mine\n")
+    assert "model.cu" in compiler.command("build", GAIN, "-o", folder, status=1).stderr
+    (folder / "model.cu").unlink()
+
+    (folder / "model.weights").unlink()
+    (folder / "model.weights").mkdir()
+    before = contents(folder)
+    message = compiler.command("build", GAIN, "-DN=3", "-o", folder, status=1).stderr
+    assert "model.weights" in message and contents(folder) == before
+
+
+def test_a_file_without_a_name_is_written_where_it_is(compiler, tmp_path):
+    """Such as a standard output that was captured in a temporary file."""
+    program = compiler.build(GAIN, weights=WEIGHTS)
+    link = tmp_path / "link"
+    link.symlink_to("/proc/self/fd/1")
+
+    def captured(*command):
+        with tempfile.TemporaryFile(dir=tmp_path) as output:
+            output.write(b"earlier" * 9999)
+            output.flush()
+            subprocess.run([*command, link], stdout=output, check=True)
+            assert link.is_symlink()
+            output.seek(0)
+            return output.read()
+
+    outputs = safetensors.numpy.load(
+        captured(program.executable, *compiler.input_flags(X), "--output")
+    )
+    assert outputs["y"].tolist() == [2, 30]
+    stored = save_tensors(WEIGHTS, tmp_path / "gain.safetensors")
+    weights = captured(
+        INGOT, "weights", compiler.source(GAIN), *compiler.flags, "--weights", stored, "-o"
+    )
+    assert weights == (program.folder / "model.weights").read_bytes()
 
 
 def test_the_cache_is_shared_used_and_checked(compiler, tmp_path):

@@ -30,6 +30,7 @@ struct Draft {
     const char *target; /* with links followed */
     Litter *temporary;  /* NULL when the target is written directly */
     int descriptor;
+    bool is_regular;
 };
 
 static Litter *_Atomic litter;
@@ -187,12 +188,15 @@ Draft *draft_open(Arena *a, const char *path)
     struct stat status;
 
     d->path = d->target = path;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
-        d->descriptor = open(path, O_WRONLY | O_CLOEXEC);
+
+    const bool exists = stat(path, &status) == 0;
+    d->is_regular = !exists || S_ISREG(status.st_mode);
+    if (exists && (!d->is_regular || !realpath(path, resolved))) {
+        d->descriptor = open(path, O_WRONLY | O_TRUNC | O_CLOEXEC);
     } else {
         const char *temporary;
 
-        if (realpath(path, resolved))
+        if (exists)
             d->target = arena_format(a, "%s", resolved);
         do {
             temporary = arena_format(a, "%s/.ingot-draft-%d-%d", path_folder(a, d->target),
@@ -234,7 +238,7 @@ void draft_write_at(Draft *d, int64_t offset, const void *data, size_t bytes)
 
 void draft_resize(Draft *d, int64_t bytes)
 {
-    if (d->temporary && ftruncate(d->descriptor, bytes) != 0)
+    if (d->is_regular && ftruncate(d->descriptor, bytes) != 0)
         fail_writing(d->path);
 }
 

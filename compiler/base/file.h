@@ -44,7 +44,8 @@ void folder_unlock(int lock);
 /* A new, empty folder in `parent`, removed at exit. Those that killed processes left go too. */
 const char *folder_scratch(Arena *a, const char *parent);
 
-/* A file being written. It replaces `path` at the commit; a device or pipe is written directly. */
+/* A file being written. It replaces `path` at the commit. A device or a pipe is written directly,
+ * and so is a file that has no name to replace, as /dev/stdout may lead to. */
 typedef struct Draft Draft;
 
 Draft *draft_open(Arena *a, const char *path);

@@ -1,5 +1,7 @@
 #include "driver/publish.h"
 
+#include "runtime/weights_format.h"
+
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,7 +17,8 @@ static const char *named(Arena *a, const char *folder, const char *name, const c
     return path_join(a, folder, arena_format(a, "%s%s", name, suffix));
 }
 
-static bool is_generated(const char *path)
+/* Whether the file's first line holds `mark`. */
+static bool is_marked(const char *path, const char *mark)
 {
     FILE *file = fopen(path, "re");
     char line[512];
@@ -23,34 +26,45 @@ static bool is_generated(const char *path)
     if (!file)
         return false;
 
-    const bool signed_by_us = fgets(line, sizeof line, file) && strstr(line, SIGNATURE);
+    const bool marked = fgets(line, sizeof line, file) && strstr(line, mark);
     fclose(file);
-    return signed_by_us;
+    return marked;
 }
 
-_Noreturn static void refuse(const char *path)
+static void refuse_unless(bool ours, const char *path)
 {
-    fail("the build would replace '%s', which Ingot did not write; choose another folder with -o",
-         path);
+    if (!ours && file_exists(path))
+        fail("the build would replace '%s', which Ingot did not write; "
+             "choose another folder with -o",
+             path);
 }
 
+/* A source is known by its signature. The other products have none, and are taken to be ours when
+ * they lie beside the program's source or plan. */
 void publish_check(Arena *a, const char *folder, const char *name)
 {
-    const char *const sources[] = {path_join(a, folder, "Makefile"), named(a, folder, name, ".h"),
-                                   named(a, folder, name, ".c")};
-    const char *const others[] = {"", ".cu", ".cpu.c", ".parts"};
+    static const char *const source_suffixes[] = {".h", ".c", ".pc", ".cu", ".cpu.c"};
+    const char *library = arena_format(a, "lib%s", name);
+    const char *makefile = path_join(a, folder, "Makefile");
+    const char *plan = named(a, folder, name, ".plan.json");
+    const char *weights = named(a, folder, name, ".weights");
+    const char *parts = named(a, folder, name, ".parts");
+    const char *const products[] = {plan, named(a, folder, name, ""),
+                                    named(a, folder, library, ".a"),
+                                    named(a, folder, library, ".so")};
+    const bool rebuilding = file_exists(named(a, folder, name, ".c")) || file_exists(plan);
 
-    for (int i = 0; i < COUNT(sources); i++)
-        if (file_exists(sources[i]) && !is_generated(sources[i]))
-            refuse(sources[i]);
+    refuse_unless(is_marked(makefile, SIGNATURE), makefile);
+    for (int i = 0; i < COUNT(source_suffixes); i++) {
+        const char *source = named(a, folder, name, source_suffixes[i]);
 
-    /* Beside a generated source or plan, the program's other names are ours too. */
-    if (!file_exists(sources[2]) && !file_exists(named(a, folder, name, ".plan.json")))
-        for (int i = 0; i < COUNT(others); i++)
-            if (file_exists(named(a, folder, name, others[i])))
-                refuse(named(a, folder, name, others[i]));
-    if (file_is_folder(path_join(a, folder, name)))
-        refuse(path_join(a, folder, name));
+        refuse_unless(is_marked(source, SIGNATURE), source);
+    }
+    for (int i = 0; i < COUNT(products); i++)
+        refuse_unless(rebuilding && !file_is_folder(products[i]), products[i]);
+    refuse_unless(rebuilding && file_is_folder(parts), parts);
+    refuse_unless(rebuilding ? !file_is_folder(weights) : is_marked(weights, INGOT_WEIGHTS_MAGIC),
+                  weights);
 }
 
 /* The renames take microseconds. Only SIGKILL can come between two of them, and every file is then
