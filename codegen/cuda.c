@@ -180,11 +180,11 @@ static void emit_boxes(Writer *w, const Kernel *k, const Solution *s)
     }
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
-    if (s->maps.count > 1)
+    if (s->maps.count > 1 && !k->product.layout.bits)
         emit_b_layer(w, k);
 }
 
-static void emit_product(Writer *w, const Kernel *k)
+static void emit_product(Writer *w, const Kernel *k, const Solution *s)
 {
     const Product *p = &k->product;
     const bool prologue = p->prologue.stores.count > 0;
@@ -204,7 +204,7 @@ static void emit_product(Writer *w, const Kernel *k)
     else
         emit_operand(w, k, "a", &p->a, p->dtype);
     emit_operand(w, k, "b", &p->b, p->dtype);
-    cuda_emit_epilogue(w, k);
+    cuda_emit_epilogue(w, k, s->staged);
 }
 
 static void emit_attention(Writer *w, const Kernel *k)
@@ -327,7 +327,7 @@ static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
     if (k->kind == KERNEL_ROWS)
         cuda_emit_rows(w, k, &k->body);
     else if (k->kind == KERNEL_PRODUCT)
-        emit_product(w, k);
+        emit_product(w, k, s);
     else if (k->kind == KERNEL_ATTENTION)
         emit_attention(w, k);
     else
@@ -343,7 +343,6 @@ void cuda_emit_kernel(Writer *w, const Kernel *k, const Solution *s)
     emit_line(w, "// %s", kernel_summary(w->arena, k));
     if (k->kind == KERNEL_COPY) /* the driver makes it */
         return;
-    emit_line(w, "#include \"body.cuh\"");
     emit_line(w, "#include \"%s.cuh\"", s->family->name);
     emit_blank(w);
 

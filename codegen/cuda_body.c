@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     const Body *body;
     int64_t first_chunk;
+    const Store *staged; /* or NULL */
     List(Fetch) fetches;
     Table seen;
 } Part;
@@ -25,6 +26,7 @@ typedef struct {
     const char *name;
     List(const char *) members; /* their types */
     List(Part) parts;
+    ExprList row_values; /* of an epilogue */
 } Inputs;
 
 static const char *member_type(Arena *a, const Expr *x, int lanes)
@@ -84,6 +86,8 @@ static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
 {
     Part part = {.body = body, .first_chunk = first_chunk};
 
+    for (int i = 0; i < in->row_values.count; i++)
+        *table_slot(in->w->arena, &part.seen, &in->row_values.items[i]->id, sizeof(int)) = in;
     for (int i = 0; i < body->stages.count; i++)
         find_fetches(in, &part, body->stages.items[i].value);
     for (int i = 0; i < body->stores.count; i++) {
@@ -134,17 +138,39 @@ static void assume_fetches(const Inputs *in, const Part *part, Printer *p)
         print_assume(p, part->fetches.items[i].x, member_text(in, &part->fetches.items[i]));
 }
 
-typedef enum { LOAD_WEIGHTS, LOAD_INPUTS, FINISH } Phase;
+typedef enum { LOAD_WEIGHTS, LOAD_INPUTS, FINISH, STORE_STRIPS } Phase;
+
+static void emit_finish(const Inputs *in, const Part *part, Printer *p)
+{
+    const Body *body = part->body;
+    Writer *w = in->w;
+
+    assume_fetches(in, part, p);
+    for (int i = 0; i < in->row_values.count; i++)
+        print_assume(p, in->row_values.items[i],
+                     arena_format(w->arena, "context.row.values[%d]", i));
+    /* Before the stores, which may replace what these read. */
+    for (int i = 0; i < body->stages.count; i++) {
+        emit_line(w, "float terms%d[%d];", i, body->lanes);
+        print_into(p, arena_format(w->arena, "terms%d", i), body->stages.items[i].value);
+        emit_line(w, "context.sums[%d] = sum_lanes(terms%d);", i, i);
+    }
+    p->staged = part->staged;
+    print_stores(p, body, false);
+}
 
 static void emit_phase(const Inputs *in, const Part *part, Phase phase)
 {
     Printer p = printer_for(in, part->body);
 
-    if (phase == FINISH) {
-        assume_fetches(in, part, &p);
-        print_stores(&p, part->body, false);
+    if (phase == FINISH)
+        emit_finish(in, part, &p);
+    if (phase == STORE_STRIPS) {
+        for (int i = 0; i < part->body->stages.count; i++)
+            emit_line(in->w, "const float stage%d = sums[%d];", i, i);
+        print_stores(&p, part->body, true);
     }
-    for (int i = 0; phase != FINISH && i < part->fetches.count; i++) {
+    for (int i = 0; phase < FINISH && i < part->fetches.count; i++) {
         const Fetch *f = &part->fetches.items[i];
 
         if (f->early == (phase == LOAD_WEIGHTS))
@@ -158,11 +184,16 @@ static void emit_function(const Inputs *in, Phase phase)
     static const char *const signatures[] = {
         "void load_weights(%s &in, Index row, Index chunk)",
         "void load_inputs(%s &in, Index row, Index chunk)",
-        "void finish(const %s &in, Index row, Index chunk, const Accumulator *acc)",
+        "void finish(const %s &in, Index row, Index chunk, const Accumulator *acc, Context "
+        "&context)",
+        "void store_strips(Index row, Index chunk, const float *sums)",
     };
     Writer *w = in->w;
 
-    cuda_open_member(w, in->kernel, 1, arena_format(w->arena, signatures[phase], in->name));
+    emit_blank(w);
+    if (phase == FINISH)
+        emit_line(w, "template <class Context>");
+    emit_open(w, "INGOT_DEVICE %s const", arena_format(w->arena, signatures[phase], in->name));
     for (int i = in->parts.count - 1; i > 0; i--) {
         const Part *part = &in->parts.items[i];
 
@@ -187,19 +218,43 @@ static void emit_inputs(const Inputs *in)
     emit_function(in, LOAD_INPUTS);
 }
 
-void cuda_emit_epilogue(Writer *w, const Kernel *k)
+static void emit_row_values(const Inputs *in)
+{
+    Printer p =
+        cuda_open_member(in->w, in->kernel, 1, "void compute_row(Index row, float *values)");
+
+    for (int i = 0; i < in->row_values.count; i++) {
+        const char *value = print_uniform(&p, in->row_values.items[i]);
+
+        emit_line(in->w, "values[%d] = %s;", i, value);
+    }
+    emit_close(in->w, "");
+}
+
+void cuda_emit_epilogue(Writer *w, const Kernel *k, bool staged)
 {
     const Product *product = &k->product;
-    Inputs in = {.w = w, .kernel = k, .name = "EpilogueInputs"};
+    Inputs in = {.w = w,
+                 .kernel = k,
+                 .name = "EpilogueInputs",
+                 .row_values = product_row_values(w->arena, product)};
 
     for (int i = 0; i < product->segments.count; i++) {
         const Segment *s = &product->segments.items[i];
 
         add_part(&in, &s->body, s->first / product->chunk_width);
+        in.parts.items[i].staged = staged ? segment_plain_store(k->args.items, s) : NULL;
     }
     ASSERT(in.parts.count > 0);
+    emit_blank(w);
+    emit_line(w, "static constexpr int row_values = %d, strip_sums = %d;", in.row_values.count,
+              product_strip_sums(product));
+    if (in.row_values.count)
+        emit_row_values(&in);
     emit_inputs(&in);
     emit_function(&in, FINISH);
+    if (product_strip_sums(product))
+        emit_function(&in, STORE_STRIPS);
 }
 
 static void emit_stage(const Inputs *in, Printer *p, int number)

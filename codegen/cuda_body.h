@@ -10,6 +10,6 @@ Printer cuda_open_member(Writer *w, const Kernel *k, int lanes, const char *sign
 /* A row kernel's body, or a product's prologue. */
 void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body);
 
-void cuda_emit_epilogue(Writer *w, const Kernel *k);
+void cuda_emit_epilogue(Writer *w, const Kernel *k, bool staged);
 
 #endif

@@ -468,7 +468,10 @@ void print_stores(Printer *p, const Body *body, bool per_row)
     for (int i = 0; i < all.count; i++) {
         const Pending *s = &all.items[i];
 
-        if (s->chunk)
+        if (s->store == p->staged)
+            emit_line(p->writer, "store_chunk(static_cast<%s *>(context.staging), %s);",
+                      print_storage_type(p->kernel->args.items[s->store->arg].dtype), s->chunk);
+        else if (s->chunk)
             emit_line(p->writer, "%sstore_chunk(%s, %s);", s->condition,
                       address_text(p, s->store->arg, s->store->index), s->chunk);
     }

@@ -20,6 +20,7 @@ typedef struct {
     bool vector_access; /* move whole chunks with load_chunk and store_chunk where they are adjacent
                          */
     bool approximate;   /* the results are rounded to 16 bits, so cheaper functions will do */
+    const Store *staged; /* a whole-chunk store that goes to `context.staging` instead, or NULL */
 
     List(struct Named) known; /* what the open scopes have computed */
     int names;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "block.cuh"
-#include "cuda_math.cuh"
+#include "scalar.h"
 
 namespace attention
 {

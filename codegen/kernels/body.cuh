@@ -1,62 +1,9 @@
-// Runs a kernel's fused parts. Each has three phases, so that a family can hide their latency:
-// load_weights() may come before grid_wait(), load_inputs() any time after it, and the last phase
-// then waits for no memory.
+// Runs a row kernel's body, or a product's prologue. It has three phases, so that a family can hide
+// their latency: load_weights() may come before grid_wait(), load_inputs() any time after it, and
+// run() then waits for no memory.
 #pragma once
 
 #include "scalar.h"
-
-// A product's epilogue for eight columns of one row, from a multiple of 8. Rows and columns past
-// the ends are ignored.
-template <class K>
-class Epilogue
-{
-    using Index = typename K::Index;
-    static constexpr int width = K::chunk_width, parts = 8 / width;
-
-    typename K::EpilogueInputs inputs[parts];
-
-    template <class F>
-    static INGOT_DEVICE void each_part(Index batch, Index row, Index column, F f)
-    {
-#pragma unroll
-        for (int part = 0; part < parts; part++) {
-            const Index chunk = column / width + part;
-            if (row < K::m && chunk < K::n / width)
-                f(part, batch * K::m + row, chunk);
-        }
-    }
-
-  public:
-    INGOT_DEVICE void load_weights(const K &k, Index batch, Index row, Index column)
-    {
-        each_part(batch, row, column,
-                  [&](int part, Index r, Index chunk) { k.load_weights(inputs[part], r, chunk); });
-    }
-
-    INGOT_DEVICE void load_inputs(const K &k, Index batch, Index row, Index column)
-    {
-        each_part(batch, row, column,
-                  [&](int part, Index r, Index chunk) { k.load_inputs(inputs[part], r, chunk); });
-    }
-
-    INGOT_DEVICE void finish(const K &k, Index batch, Index row, Index column,
-                             const typename K::Accumulator (&acc)[8]) const
-    {
-        each_part(batch, row, column, [&](int part, Index r, Index chunk) {
-            k.finish(inputs[part], r, chunk, acc + part * width);
-        });
-    }
-
-    // All three phases.
-    static INGOT_DEVICE void run(const K &k, Index batch, Index row, Index column,
-                                 const typename K::Accumulator (&acc)[8])
-    {
-        Epilogue e;
-        e.load_weights(k, batch, row, column);
-        e.load_inputs(k, batch, row, column);
-        e.finish(k, batch, row, column, acc);
-    }
-};
 
 // `width` neighbouring threads that run a row kernel's body, or a product's prologue, one row at a
 // time. The width is a power of two up to 32, or a whole number of warps. A warp's threads all make

@@ -5,7 +5,7 @@
 // taps of 16 pixels.
 #pragma once
 
-#include "body.cuh"
+#include "epilogue.cuh"
 #include "slab_copy.cuh"
 
 template <class K>

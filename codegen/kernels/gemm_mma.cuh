@@ -44,6 +44,11 @@ class MmaProduct
     static INGOT_DEVICE int a_at(int stage) { return stage * a_bytes; }
     static INGOT_DEVICE int b_at(int stage) { return a_at(K::stages) + stage * b_bytes; }
 
+    INGOT_DEVICE RowValues<K> *row_values() const
+    {
+        return reinterpret_cast<RowValues<K> *>(shared + K::rows_at);
+    }
+
     INGOT_DEVICE void copy_a(Index i, int stage) const
     {
         copy_slab<K, K::tile_m, K::threads>(
@@ -165,7 +170,7 @@ class MmaProduct
             const float part[8] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w};
             EACH_LANE(8) total[lane] = i ? total[lane] + part[lane] : part[lane];
         }
-        e.finish(k, tile.batch, tile.row + r, tile.column + c, total);
+        e.finish(k, tile.batch, tile.row + r, tile.column + c, total, row_values() + r);
     }
 
   public:
@@ -191,6 +196,8 @@ class MmaProduct
         }
         if (early_epilogue)
             load_inputs(0);
+        RowValues<K>::template fill<K::tile_m, K::threads>(row_values(), k, tile.batch, tile.row,
+                                                           thread);
     }
 
     INGOT_DEVICE void accumulate()

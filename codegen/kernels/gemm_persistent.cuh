@@ -9,11 +9,12 @@
 //   permuted      the rows of `b` are so ordered that a thread's sums are neighbouring columns
 //   backwards     tiles go from the last, whose rows of `a` the kernel before has left in L2
 //   lookahead     the epilogue loads this many strips of 32 columns ahead
+//   staged        results leave by TMA, through a ring of this many strips; 0 stores them directly
 //   cut_1, cut_2  columns where the epilogue changes, or n; each stretch gets its own code
 #pragma once
 
 #include "register_epilogue.cuh"
-#include "slab_ring.cuh"
+#include "row_ring.cuh"
 
 template <class K, class Feeder>
 class PersistentProduct
@@ -77,6 +78,11 @@ class PersistentProduct
         const int last = multiply(sums, top);
         if (K::alternate && index + Ring::teams < Ring::tiles)
             barrier_arrive(2 - group, 256);
+        if constexpr (RowRing<K>::used)
+            RowRing<K>::read(index / Ring::teams,
+                             [&](const RowValues<K> *table) { epilogue.take_rows(table + top); });
+        else
+            epilogue.compute_rows();
         wgmma_wait<0>();
         release(last);
 #pragma unroll
@@ -103,6 +109,8 @@ class PersistentProduct
                 compute<K::cut_2, K::n>(tile, index, group);
             ring.skip(K::alternate * slabs);
         }
+        if constexpr (K::staged > 0)
+            StripStore<K, bands>::drain();
     }
 
     INGOT_DEVICE void set_up() const
@@ -112,6 +120,7 @@ class PersistentProduct
             mbarrier_init(ring.empty(threadIdx.x), 4 * sharers * K::pair);
             mbarrier_init_fence();
         }
+        RowRing<K>::set_up(128 * sharers);
         if (threadIdx.x == 128 * K::warpgroups)
             Feeder(k).prefetch_maps();
         __syncthreads();
@@ -128,15 +137,18 @@ class PersistentProduct
     {
         // A thread starts with 128 registers in two blocks of 256, or 168 in one of 384.
         constexpr int pool = K::warpgroups == 1 ? 2 * 128 : 3 * 168;
+        constexpr int feeding = RowRing<K>::used ? 40 : Feeder::registers;
         const int warp = shuffle(int(threadIdx.x / 32), 0);
 
         grid_trigger();
         set_up();
         if (warp / 4 == K::warpgroups) {
-            registers_shrink<Feeder::registers>();
+            registers_shrink<feeding>();
             Feeder(k).run(warp % 4);
+            if (RowRing<K>::used && warp % 4)
+                RowRing<K>::write(k, threadIdx.x % 128 - 32);
         } else {
-            registers_grow<(pool - Feeder::registers) / K::warpgroups>();
+            registers_grow<(pool - feeding) / K::warpgroups>();
             consume(warp / 4);
         }
     }

@@ -10,7 +10,7 @@
 // Each 64 rows of wgmma's take a warpgroup. Two run the epilogue, even if one did no products.
 #pragma once
 
-#include "body.cuh"
+#include "epilogue.cuh"
 #include "tma.cuh"
 
 template <class K>
@@ -53,6 +53,10 @@ class LatencyTile
     INGOT_DEVICE uint32_t empty(int stage) const { return full(K::stages + stage); }
     INGOT_DEVICE uint32_t summed() const { return full(2 * K::stages); }
     INGOT_DEVICE uint32_t slot(int stage) const { return base + stage * stage_bytes; }
+    INGOT_DEVICE RowValues<K> *row_values() const
+    {
+        return reinterpret_cast<RowValues<K> *>(shared_memory() + (summed() + 8 - base));
+    }
 
     template <class Box>
     INGOT_DEVICE void load_b(const Box &box, int i) const
@@ -236,20 +240,23 @@ class LatencyTile
         grid_wait();
         each_item(
             [&](int i, int, int, Index r, Index c) { epilogues[i].load_inputs(k, batch, r, c); });
+        // From the last thread down: the second warpgroup may have no products to do.
+        RowValues<K>::template fill<own_rows, WORKERS>(
+            row_values(), k, batch, row + part * own_rows, WORKERS - 1 - threadIdx.x);
         if (group < groups) {
             multiply(sums, groups > 1 ? group : 0);
             if constexpr (K::split == 1)
                 barrier_sync(1, 128 * groups);
             deposit_all(sums, groups > 1 ? group : 0);
         }
+        if constexpr (K::split == 1 || K::row_values > 0)
+            barrier_sync(2, WORKERS);
         if constexpr (K::split > 1)
             mbarrier_wait(summed(), 0);
-        else
-            barrier_sync(2, WORKERS);
         each_item([&](int i, int own_row, int chunk, Index r, Index c) {
             float acc[8];
             collect(own_row, chunk, acc);
-            epilogues[i].finish(k, batch, r, c, acc);
+            epilogues[i].finish(k, batch, r, c, acc, row_values() + own_row);
         });
     }
 

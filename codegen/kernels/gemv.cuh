@@ -8,6 +8,7 @@
 #pragma once
 
 #include "body.cuh"
+#include "epilogue.cuh"
 #include "gemv_digits.cuh"
 
 namespace gemv_detail

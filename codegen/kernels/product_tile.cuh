@@ -1,7 +1,7 @@
 // Which tile of a product a block computes.
 #pragma once
 
-#include "body.cuh"
+#include "epilogue.cuh"
 
 // Tiles are numbered down bands of a few rows of tiles, so that those that run together share both
 // operands in L2.

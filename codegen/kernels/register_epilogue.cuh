@@ -1,22 +1,26 @@
 // A product's epilogue on wgmma's sums where they are, with no trip through shared memory.
 #pragma once
 
-#include "body.cuh"
+#include "strip_store.cuh"
 
-// For one warpgroup's `bands` x 64 rows. The tile lies
-// within the columns [first, end), unless it runs past the last.
+// For one warpgroup's `bands` x 64 rows. The tile lies within the columns [first, end), unless it
+// runs past the last.
 template <class K, int bands, typename K::Index first, typename K::Index end>
 class RegisterEpilogue
 {
     using Index = typename K::Index;
+    using Sums = float[bands][K::tile_n / 2];
     static constexpr int strips = K::tile_n / 32, rows = 2 * bands;
     static constexpr bool whole_rows = K::m % (K::tile_m * K::pair) == 0;
     static constexpr bool whole_columns = end % K::tile_n == 0;
 
     const K &k;
     const Index batch, row, column;
+    const StripStore<K, bands> store;
     Epilogue<K> units[strips][rows];
+    RowValues<K> row_values[rows];
 
+    static INGOT_DEVICE int own_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
     INGOT_DEVICE Index row_of(int r) const { return row + r / 2 * 64 + r % 2 * 8; }
 
     // These promises fold away the tests for edges and for other segments.
@@ -72,33 +76,67 @@ class RegisterEpilogue
         }
     }
 
+    INGOT_DEVICE const TensorMap *store_map() const
+    {
+        if constexpr (first == 0 || first == K::n)
+            return k.map_c0;
+        else if constexpr (first == K::cut_1)
+            return k.map_c1;
+        else
+            return k.map_c2;
+    }
+
+    INGOT_DEVICE void finish_unit(const Sums &sums, int strip, int r)
+    {
+        const Index y = row_of(r), x = column + 32 * strip;
+        EpilogueContext<K> context{row_values[r]};
+        float acc[8];
+
+        EACH_LANE(8) acc[lane] = sums[r / 2][16 * strip + lane / 2 * 4 + r % 2 * 2 + lane % 2];
+        if constexpr (!K::permuted)
+            transpose(acc);
+        if constexpr (K::staged > 0)
+            context.staging = store.place(strip, r / 2, r % 2);
+        if ((whole_rows || y < K::m) && (whole_columns || x < K::n))
+            units[strip][r].finish(k, batch, inside_row(y), inside_column(x), acc, context);
+        context.store_strips(k, batch, whole_rows ? inside_row(y) : y,
+                             whole_columns ? inside_column(x) : x);
+    }
+
   public:
     INGOT_DEVICE RegisterEpilogue(const K &k, Index batch, Index top, Index left)
-        : k(k), batch(batch), row(top + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4),
-          column(left + threadIdx.x % 4 * 8)
+        : k(k), batch(batch), row(top + own_row()), column(left + threadIdx.x % 4 * 8)
     {
 #pragma unroll
         for (int strip = 0; strip < K::lookahead; strip++)
             load(strip);
     }
 
-    INGOT_DEVICE void finish(const float (&sums)[bands][K::tile_n / 2])
+    INGOT_DEVICE void take_rows(const RowValues<K> *table)
+    {
+#pragma unroll
+        for (int r = 0; r < rows; r++)
+            row_values[r] = table[own_row() + row_of(r) - row];
+    }
+
+    INGOT_DEVICE void compute_rows()
+    {
+#pragma unroll
+        for (int r = 0; r < rows; r++)
+            row_values[r].compute(k, batch, row_of(r));
+    }
+
+    INGOT_DEVICE void finish(const Sums &sums)
     {
 #pragma unroll
         for (int strip = 0; strip < strips; strip++) {
+            if constexpr (K::staged > 0)
+                store.open();
 #pragma unroll
-            for (int r = 0; r < rows; r++) {
-                float x[8];
-                EACH_LANE(8)
-                x[lane] = sums[r / 2][16 * strip + lane / 2 * 4 + r % 2 * 2 + lane % 2];
-                if constexpr (!K::permuted)
-                    transpose(x);
-
-                if ((whole_rows || row_of(r) < K::m) &&
-                    (whole_columns || column + 32 * strip < K::n))
-                    units[strip][r].finish(k, batch, inside_row(row_of(r)),
-                                           inside_column(column + 32 * strip), x);
-            }
+            for (int r = 0; r < rows; r++)
+                finish_unit(sums, strip, r);
+            if constexpr (K::staged > 0)
+                store.close(strip, store_map(), batch, row, column + 32 * strip - first);
             if (strip + K::lookahead < strips)
                 load(strip + K::lookahead);
         }

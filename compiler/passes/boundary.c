@@ -141,7 +141,7 @@ static bool is_worth_storing(Fusion *f, const Node *n, const Use *use)
 
     if (value_of(f, use->owner)->size >= MAX_EXPRESSION)
         return true;
-    if (is_transparent(n))
+    if (is_transparent(n) || value_of(f, n)->total)
         return false;
     if (f->options->unfused || use->route_count > MAX_ROUTES)
         return true;
@@ -230,7 +230,8 @@ static void sweep(Fusion *f, Use *uses)
             claim_stage(f, n, use);
         }
         value_of(f, use->owner)->size += use->route_count * (int)max64(n->input_count - 1, 1);
-        value_of(f, use->owner)->has_folds |= fold_length(n) > 1 && !v->stage && !is_product(n);
+        value_of(f, use->owner)->has_folds |=
+            fold_length(n) > 1 && !v->stage && !v->total && !is_product(n);
         pass_to_operands(f, n, uses);
     }
 }
@@ -281,6 +282,20 @@ static bool store_required(Fusion *f, Node *n)
     for (int i = ATTENTION_Q; n->op == OP_ATTENTION && i <= ATTENTION_V; i++)
         news |= store_operand(f, n->inputs[i], false, adjacent);
     return news;
+}
+
+/* A product's epilogue stores sums of strips, and later ones add them up for their own rows. */
+static void find_total(Fusion *f, const Node *n)
+{
+    Value *v = value_of(f, n);
+
+    if (n->op == OP_REDUCE && n->attrs.fold.axis == 0 && strip_operand(n->inputs[0])) {
+        v->total = value_of(f, n->inputs[0])->stored = true;
+    } else if (n->entry != STATIC && (n->op == OP_MAP || n->op == OP_RESHAPE)) {
+        v->total = true;
+        for (int i = 0; i < n->input_count; i++)
+            v->total &= n->inputs[i]->entry == STATIC || value_of(f, n->inputs[i])->total;
+    }
 }
 
 static bool ends_expression(void *context, const Node *n)
@@ -414,6 +429,8 @@ void find_boundaries(Fusion *f)
 
     for (int i = 0; i < nodes.count; i++)
         store_required(f, nodes.items[i]);
+    for (int i = 0; i < nodes.count && takes_strips(f->options, INT64_MAX); i++)
+        find_total(f, nodes.items[i]);
     while (moved) {
         memset(uses, 0, (size_t)f->value_count * sizeof *uses);
         sweep(f, uses);

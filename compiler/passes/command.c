@@ -230,6 +230,23 @@ static bool is_read_elsewhere(const Fusion *f, const Node *n)
     return v->replaced;
 }
 
+/* Makes the segment's sums of strips a stage, stored once a strip. */
+static void store_strips(Sketch *sketch, Lowering *l, Node *n, const Expr *element)
+{
+    Fusion *f = sketch->fusion;
+    ExprPool *p = &f->exprs;
+    Body *body = l->body;
+    const Stage stage = {FN_ADD, lower(l, strip_operand(n), element)};
+    const Expr *strip =
+        index_div(p, index_var(p, VAR_CHUNK, body->chunks), STRIP_WIDTH / body->lanes);
+    const Expr *index = index_join(p, strip, body->rows, index_var(p, VAR_ROW, body->rows));
+    const Expr *sum = expr_stage(p, n->dtype, body->stages.count);
+
+    list_push(f->arena, &body->stages, stage);
+    add_store(sketch, body, (Store){sketch_write(sketch, n), 0, index, sum, NULL, true});
+    list_push(f->scratch, &sketch->fused, n);
+}
+
 void sketch_stores(Sketch *sketch, Lowering *l, const Block *b, const Expr *element,
                    const Expr *row)
 {
@@ -243,6 +260,8 @@ void sketch_stores(Sketch *sketch, Lowering *l, const Block *b, const Expr *elem
 
         if (n->op == OP_SCATTER) {
             store_update(sketch, l, n, index, per_row);
+        } else if (per_row && b->source_count) {
+            store_strips(sketch, l, n, element);
         } else if (n->op == OP_REQUIRE) {
             const Expr *holds = lower(l, n, index);
 

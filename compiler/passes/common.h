@@ -8,7 +8,8 @@
 typedef void Pass(Graph *g, const PassOptions *options);
 
 Pass simplify, find_idioms, expand_scatters, expand_attention, route_experts, lower_convolutions,
-    sink_transposes, fold_scales, slice_weights, quantize_weights, align_operands, split_reductions;
+    sink_transposes, fold_scales, slice_weights, quantize_weights, fold_norms, align_operands,
+    split_reductions;
 
 Program *fuse(Graph *g, const PassOptions *options);
 
@@ -80,6 +81,34 @@ static inline int lanes_for(int64_t count, int limit)
 {
     return (int)gcd64(count, limit);
 }
+
+/* If `n` sums strips of rows, as a product's epilogue can: the [rows, strips, STRIP_WIDTH] that it
+ * takes to [strips, rows, 1]. Else NULL. */
+static inline Node *strip_operand(const Node *n)
+{
+    if (n->op != OP_REDUCE || n->entry == STATIC || n->dtype != DT_F32 || n->shape.rank != 3 ||
+        n->attrs.fold.combine != FN_ADD || n->attrs.fold.axis != 2)
+        return NULL;
+
+    const Node *x = n->inputs[0];
+    return x->op == OP_TRANSPOSE && x->attrs.order[2] == 2 && shape_last(x->shape) == STRIP_WIDTH
+               ? x->inputs[0]
+               : NULL;
+}
+
+/* Whether products of f32 values with so many rows can sum strips in their epilogues. */
+static inline bool takes_strips(const PassOptions *options, int64_t rows)
+{
+    const Product problem = {.m = rows, .dtype = options->storage};
+
+    return !options->unfused && target_takes_strips(&options->target, &problem);
+}
+
+/* The vector that `x` repeats along all but its last axis, if it is static; else NULL. */
+Node *channel_vector(Graph *g, Node *x);
+
+/* By id: whether an f32 value has the type of --dtype if it is stored. */
+const bool *find_narrow_values(Arena *a, const Graph *g);
 
 /* Its sizes, type and scale. */
 Attention attention_problem(const PassOptions *options, const Node *n);

@@ -31,6 +31,7 @@ typedef struct {
     bool matrix;  /* static, and a product reads it whole; a gather then shares that layout */
     bool stage;   /* a reduction that the threads of a row make together */
     bool prologue; /* computed by the product kernels that read it; so are its views */
+    bool total; /* adds up sums of strips, or follows from such totals; each reader computes it */
     DType storage;
 
     /* Of stored values, roots and prologues. */

@@ -85,11 +85,27 @@ void block_add(Fusion *f, Group *group, Block *block, Node *n)
     v->block = block;
     group->size += is_heavy(n) ? 0 : v->size;
     group->stages += v->stages;
-    if (v->width) {
+    if (v->width && !group->head) {
         block->count = v->rows * v->width;
         block->width = v->width;
     }
     list_push(f->arena, &block->members, n);
+}
+
+/* Whether `n` is sums of strips that the segment can make. */
+static bool sums_strips_of(const Fusion *f, const Group *group, const Block *b, const Node *n)
+{
+    const Node *x = strip_operand(n), *head = group->head;
+
+    if (!x || head->op != OP_CONTRACT || head->dtype != DT_F32 ||
+        !takes_strips(f->options, head->shape.dims[1]))
+        return false;
+    for (int i = 0; i < group->blocks.count; i++)
+        if (group->blocks.items[i]->length % STRIP_WIDTH)
+            return false;
+    return b->source_count == 1 && !b->pair_distance && node_count(x) == b->count &&
+           shape_stride(x->shape, 0) == b->length && value_of(f, n)->stages == 1 &&
+           !value_of(f, n->inputs[0])->stored && !value_of(f, x)->stored;
 }
 
 /* Whether the block's domain can be the value's. */
@@ -99,7 +115,7 @@ static bool domain_suits(const Fusion *f, const Group *group, const Block *b, co
     const int64_t count = shape_count(domain_of(n));
 
     if (group->head && (v->width || v->has_folds))
-        return false;
+        return !v->has_folds && sums_strips_of(f, group, b, n);
     if (v->width)
         return b->count == v->rows * v->width && (!b->width || b->width == v->width);
     return count == b->count || (b->width && count * b->width == b->count && !v->has_folds);
@@ -114,6 +130,8 @@ static AccessList accesses_within(Fusion *f, const Block *b, int64_t width, Node
 
     at[1] = index_var(p, VAR_ROW, b->count / width);
     at[0] = index_join(p, at[1], width, index_var(p, VAR_CHUNK, width));
+    if (b->source_count && value_of(f, n)->width)
+        n = strip_operand(n);
     find_accesses(f, n, at[shape_count(domain_of(n)) != b->count], at[0], &accesses);
     return accesses;
 }

@@ -15,6 +15,7 @@ static const struct {
     {"convolutions", lower_convolutions},
     {"slices", slice_weights},
     {"quantize", quantize_weights},
+    {"norms", fold_norms},
     {"reductions", split_reductions},
     {"simplify", simplify},
     {"operands", align_operands},

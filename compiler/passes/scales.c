@@ -2,12 +2,13 @@
  * one bias. */
 #include "passes/common.h"
 
-/* The vector that `x` repeats along all but its last axis, if it is static; else NULL. */
-static Node *channel_vector(Graph *g, Node *x)
+Node *channel_vector(Graph *g, Node *x)
 {
     Node *core = x->op == OP_BROADCAST ? x->inputs[0] : x;
     const int64_t channels = shape_last(x->shape);
 
+    if (x->op == OP_FILL)
+        return build_fill(g, x->dtype, SHAPE(channels), x->attrs.value);
     if (x->entry != STATIC || node_count(core) != channels || shape_last(core->shape) != channels)
         return NULL;
     return build_reshape(g, core, SHAPE(channels));

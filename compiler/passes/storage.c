@@ -113,10 +113,11 @@ static void demand_precision(const Node *n, Traits *all)
                 all[n->inputs[i]->id].precise = true;
 }
 
-void choose_storage(Fusion *f)
+const bool *find_narrow_values(Arena *a, const Graph *g)
 {
-    const NodeList nodes = f->graph->nodes;
-    Traits *all = arena_array(f->scratch, Traits, f->value_count);
+    const NodeList nodes = g->nodes;
+    Traits *all = arena_array(a, Traits, g->node_total);
+    bool *narrow = arena_array(a, bool, g->node_total);
 
     for (int i = 0; i < nodes.count; i++)
         inherit_traits(nodes.items[i], all);
@@ -125,15 +126,25 @@ void choose_storage(Fusion *f)
     for (int i = 0; i < nodes.count; i++) {
         const Node *n = nodes.items[i];
         Traits *t = &all[n->id];
-        Value *v = value_of(f, n);
 
         /* Elements that were only moved still have to equal their originals. */
         if (ops[n->op].is_view || n->op == OP_GATHER || n->op == OP_PAD)
             t->precise |= all[n->inputs[0]->id].precise;
+        narrow[n->id] = t->flows && !t->huge && !t->precise;
+    }
+    return narrow;
+}
 
+void choose_storage(Fusion *f)
+{
+    const bool *activations = find_narrow_values(f->scratch, f->graph);
+
+    for (int i = 0; i < f->graph->nodes.count; i++) {
+        const Node *n = f->graph->nodes.items[i];
+        Value *v = value_of(f, n);
         const bool declared =
             n->op == OP_INPUT || n->op == OP_STATE || n->op == OP_SCATTER || ops[n->op].is_root;
-        const bool narrow = v->operand || (t->flows && !t->huge && !t->precise);
+        const bool narrow = v->operand || activations[n->id];
         v->storage = n->dtype == DT_F32 && narrow && !declared ? f->options->storage : n->dtype;
     }
 }

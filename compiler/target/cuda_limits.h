@@ -5,6 +5,8 @@
 
 #include "target/target.h"
 
+enum { GEMV_MAX_TOKENS = 16 }; /* with more rows, a 16-bit product runs in tiles on tensor cores */
+
 bool cuda_takes_attention(const Machine *m, const Attention *attention);
 bool cuda_takes_prologue(const Machine *m, const Product *p);
 

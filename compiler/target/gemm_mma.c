@@ -86,8 +86,12 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
 
     while (stages > 3 && shared_bytes(p, t, stages) > budget)
         stages--;
-    if (shared_bytes(p, t, stages) > m->shared_bytes ||
-        (split > 1 && (slabs < 3 || blocks > 2 * (int64_t)m->processors)))
+
+    const int rows_at = shared_bytes(p, t, stages), all = rows_at + t->m * row_value_bytes(a, p);
+    /* Whole warps sum strips. */
+    if (product_strip_sums(p) && (t->n % STRIP_WIDTH || t->m * t->n / 8 / split % 32))
+        return;
+    if (all > m->shared_bytes || (split > 1 && (slabs < 3 || blocks > 2 * (int64_t)m->processors)))
         return;
 
     Solution *s = solution_add(a, list, &gemm_mma_family);
@@ -99,11 +103,12 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     solution_set(a, s, "stages", stages);
     solution_set(a, s, "split", split);
     solution_set(a, s, "early_weights", product_weights_are_early(k));
+    solution_set(a, s, "rows_at", rows_at);
     s->threads = 32 * t->warps_m * t->warps_n * t->warps_k;
     s->blocks_per_processor = 2;
     s->grid[0] = blocks;
     s->cluster[0] = split;
-    s->shared_bytes = shared_bytes(p, t, stages);
+    s->shared_bytes = all;
     s->cost_us = mma_cost(m, p, t, s, stages, bytes);
     spread_blocks(m, s);
 }

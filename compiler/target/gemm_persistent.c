@@ -11,7 +11,7 @@ enum {
     MAX_STAGES = 12,
 
     SPARE_REGISTERS = 204,  /* of a multiplying thread, for its sums and the epilogue's loads */
-    STRIP = 32,             /* columns */
+    ROW_RING_REGISTERS = 8, /* that it gives up for row values */
     DECODER_REGISTERS = 24, /* that each multiplying thread gives up for quantized weights */
     PACKED_STAGES = 4,
     PREFETCH_BYTES = 12 << 20,
@@ -27,6 +27,7 @@ typedef struct {
     int m, n;
     Crew crew;
     int pair, stages;
+    int staged; /* strips */
     bool resident;
 } Choice;
 
@@ -48,6 +49,7 @@ typedef struct {
     const Kernel *kernel;
     const Product *product;
     double bytes;
+    ExprList row_values;
     /* The epilogue's loads for eight columns, and its instructions for one element. */
     int weight_registers, input_registers, instructions;
     bool weights_by_row;
@@ -55,10 +57,15 @@ typedef struct {
 
 static void weigh_segment(Arena *a, Problem *p, const Body *body)
 {
-    int registers[2] = {0}, instructions = 2;
+    int registers[2] = {0}, instructions = 2 + body->stages.count;
     ExprList all = {0};
     Table seen = {0};
 
+    /* Other warps compute these. */
+    for (int i = 0; i < p->row_values.count; i++)
+        expr_collect(a, p->row_values.items[i], &seen, &(ExprList){0});
+    for (int i = 0; i < body->stages.count; i++)
+        expr_collect(a, body->stages.items[i].value, &seen, &all);
     for (int i = 0; i < body->stores.count; i++) {
         const Store *s = &body->stores.items[i];
         const Expr *roots[] = {s->value, s->index, s->guard};
@@ -96,13 +103,16 @@ static int group_rows(const Choice *c)
 /* The strips of the epilogue's loads that fit beside the sums. */
 static int lookahead(const Problem *p, const Choice *c)
 {
-    const int rows = group_rows(c) / 32, spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) -
-                                                 (p->product->layout.bits ? DECODER_REGISTERS : 0) -
-                                                 group_rows(c) * c->n / 128;
+    const int rows = group_rows(c) / 32;
+    const int given = p->product->layout.bits ? DECODER_REGISTERS
+                      : p->row_values.count   ? ROW_RING_REGISTERS * (c->crew == SINGLE ? 2 : 1)
+                                              : 0;
+    const int spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) - given -
+                      rows * p->row_values.count - group_rows(c) * c->n / 128;
     const int each =
         rows * p->input_registers + (p->weights_by_row ? rows : 1) * p->weight_registers;
 
-    return (int)min64(spare / max64(each, 1), c->n / STRIP);
+    return (int)min64(spare / max64(each, 1), c->n / STRIP_WIDTH);
 }
 
 /* The start of the `which`th segment after the first among those that start a tile, or else n. */
@@ -134,12 +144,28 @@ static bool prefetches(const Problem *p, const Choice *c)
            (!c->resident || tma_slabs(product) > c->stages);
 }
 
-static int64_t shared_bytes(const Problem *p, const Choice *c)
+/* Shared memory holds the ring of slabs with its barriers, the row values, and the staged strips.
+ */
+static int64_t rows_at(const Problem *p, const Choice *c)
 {
     const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;
 
     return ((int64_t)c->stages * c->m + b_slabs * c->n) * TMA_ROW_BYTES +
            packed_bytes(p->product, c) + (int64_t)16 * c->stages;
+}
+
+static int64_t staging_at(const Problem *p, const Choice *c)
+{
+    const int64_t tables = (int64_t)2 * c->m * p->row_values.count * (int64_t)sizeof(float);
+
+    return round_up(rows_at(p, c) + (tables ? 32 + tables : 0), c->staged ? 128 : 1);
+}
+
+static int64_t shared_bytes(const Problem *p, const Choice *c)
+{
+    const int64_t rows = c->crew == ALTERNATE ? 2 * c->m : c->m;
+
+    return staging_at(p, c) + rows * c->staged * STRIP_WIDTH * 2;
 }
 
 static int64_t tile_count(const Product *p, const Choice *c)
@@ -177,7 +203,7 @@ static double cost(const Problem *p, const Choice *c)
     const double multiplying = (double)tma_slabs(p->product) * slab_cycles(p, c) * crowding;
 
     /* The share of the epilogue's inputs that are not loaded while the products run. */
-    const double late = p->input_registers ? 1 - lookahead(p, c) * STRIP / (double)c->n : 0;
+    const double late = p->input_registers ? 1 - lookahead(p, c) * STRIP_WIDTH / (double)c->n : 0;
     const double finishing =
         c->m * c->n * (0.042 + 0.0115 * p->instructions) + 7.0 * late * c->n / lookahead(p, c) + 40;
     const double each = c->crew == DIVIDED
@@ -208,6 +234,7 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     solution_set(a, s, "pair", c->pair);
     solution_set(a, s, "resident", c->resident);
     solution_set(a, s, "stages", c->stages);
+    solution_set(a, s, "staged", c->staged);
     solution_set(a, s, "blocks", block_count(p, c));
 
     solution_set(a, s, "prefetch", prefetches(p, c));
@@ -218,14 +245,18 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     solution_set(a, s, "cut_1", cut(product, c, 1));
     solution_set(a, s, "cut_2", cut(product, c, 2));
     solution_set(a, s, "weights_by_row", p->weights_by_row);
+    solution_set(a, s, "rows_at", rows_at(p, c));
+    solution_set(a, s, "staging_at", staging_at(p, c));
     tma_add_maps(a, s, p->kernel, c->m, c->n / c->pair);
     solution_set(a, s, "permuted", product->layout.bits || tma_permute_b(s));
+    if (c->staged)
+        tma_add_store_maps(a, s, p->kernel);
     s->threads = 128 * (groups + 1);
     s->blocks_per_processor = c->crew == SINGLE ? 2 : 1;
     s->grid[0] = block_count(p, c);
     s->cluster[0] = c->pair;
     s->shared_bytes = (int)shared_bytes(p, c);
-    s->cost_us = cost(p, c);
+    s->cost_us = cost(p, c) + c->staged * 0.001;
     spread_blocks(p->machine, s);
 }
 
@@ -239,14 +270,16 @@ static bool suits(const Problem *p, const Choice *c)
         return false;
     if (mixes_segments(product, c) && group_rows(c) * c->n > 128 * 128)
         return false;
-    if (c->m >= 2 * product->m || (c->n > STRIP && c->n >= 2 * product->n))
+    if (c->staged && (mixes_segments(product, c) || !tma_takes_stores(p->kernel)))
+        return false;
+    if (c->m >= 2 * product->m || (c->n > STRIP_WIDTH && c->n >= 2 * product->n))
         return false;
     if (product->layout.bits)
         return c->crew != SINGLE && c->pair == 1 && !c->resident && c->m >= c->n;
     if (c->resident)
         return product->batch == 1 && c->pair == 1 && count > block_count(p, c) &&
                ceil_div(product->n, c->n) <= processors / 8;
-    return c->pair == 1 || (c->crew != SINGLE && c->n % (STRIP * c->pair) == 0 &&
+    return c->pair == 1 || (c->crew != SINGLE && c->n % (STRIP_WIDTH * c->pair) == 0 &&
                             product->m > c->m && tma_slabs(product) >= 4);
 }
 
@@ -257,15 +290,20 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
 
     Problem p = {.machine = m, .kernel = k, .product = &k->product, .bytes = kernel_bytes(a, k)};
+    p.row_values = product_row_values(a, &k->product);
     for (int i = 0; i < k->product.segments.count; i++)
         weigh_segment(a, &p, &k->product.segments.items[i].body);
     for (int i = 0; i < COUNT(tiles); i++) {
-        for (int sharing = 0; sharing < 3; sharing++) {
+        for (int v = 0; v < 9; v++) {
+            const int sharing = v % 3, strips = tiles[i].n / STRIP_WIDTH;
+            if (v / 3 == 1 && strips % 2)
+                continue;
             Choice c = tiles[i];
             const int budget = shared_budget(m, c.crew == SINGLE ? 2 : 1);
 
             c.pair = sharing == 1 ? 2 : 1;
             c.resident = sharing == 2;
+            c.staged = v / 3 * strips / 2;
             for (c.stages = MAX_STAGES; c.stages && shared_bytes(&p, &c) > budget;)
                 c.stages--;
             if (suits(&p, &c))

@@ -20,9 +20,9 @@ typedef struct {
     int m, n;
     bool swapped;
     int split, multicast;
-    int stages;
-    bool
-        padded; /* takes half the shared memory, so that two blocks cannot pile up beside a third */
+    int stages, row_value_bytes;
+    /* Takes half the shared memory, so that two blocks cannot pile up beside a third. */
+    bool padded;
 } Choice;
 
 static const Choice tiles[] = {
@@ -54,7 +54,8 @@ static int shared_bytes(const Choice *c)
     const int ring = c->stages * stage_bytes(c);
     const int sums = c->m * c->n / 128 * UNIT_BYTES;
 
-    return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 8 * (2 * c->stages + 1);
+    return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 8 * (2 * c->stages + 1) +
+           c->m / c->split * c->row_value_bytes;
 }
 
 static int64_t block_count(const Product *p, const Choice *c)
@@ -152,6 +153,8 @@ static bool suits(const Machine *m, const Product *p, const Choice *c)
     /* A convolution's windows cannot be multicast, and past its last tap they are not zeros. */
     if (p->im2col.spatial && (c->multicast > 1 || tma_slabs(p) % c->split))
         return false;
+    if (product_strip_sums(p) && c->n % STRIP_WIDTH)
+        return false;
     if ((c->split > 1 && slabs < 2) || ceil_div(p->n, c->n) < c->multicast)
         return false;
     if ((c->m > 16 && c->m >= 2 * p->m) || (c->n > (c->swapped ? 64 : 16) && c->n >= 2 * p->n))
@@ -166,9 +169,11 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
 
     const double bytes = kernel_bytes(a, k);
+    const int each_row = row_value_bytes(a, &k->product);
     for (int i = 0; i < COUNT(tiles); i++) {
         Choice c = tiles[i];
 
+        c.row_value_bytes = each_row;
         for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
             for (c.multicast = 1; c.multicast <= 4; c.multicast *= 2)
                 if (suits(m, &k->product, &c))

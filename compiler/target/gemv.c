@@ -6,7 +6,6 @@
 #include <math.h>
 
 enum {
-    MAX_TOKENS = 16,
     MAX_STAGES = 16,
     PIECE_BYTES = 16,
     BAND_ROWS = 8,
@@ -36,7 +35,7 @@ static int64_t row_bytes(const Product *p)
 
 static bool runs(const Product *p)
 {
-    return p->b_is_weight && p->m <= MAX_TOKENS && p->k > 0 &&
+    return p->b_is_weight && p->m <= GEMV_MAX_TOKENS && p->k > 0 &&
            (dtype_is_half(p->dtype) || p->dtype == DT_F32) &&
            (p->layout.bits || p->k * dtype_bytes(p->dtype) % PIECE_BYTES == 0) &&
            p->batch * ceil_div(p->n, 8) <= INT32_MAX;

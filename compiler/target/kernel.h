@@ -61,9 +61,13 @@ bool operand_is_early(const Arg *args, const Operand *x);
  * addressable operand; 0 if the batch does not move it. */
 int64_t operand_batch_unit(const Operand *x);
 
+enum { STRIP_WIDTH = 32 }; /* columns */
+
 /* A run of a product's columns that has its own epilogue. The body's chunk c consumes the
  * accumulators of columns first + c * width and up, where width is Product.chunk_width; its lanes
- * may be fewer, when each combines several columns. Its row is batch * m + row. */
+ * may be fewer, when each combines several columns. Its row is batch * m + row.
+ * Its stages are f32 sums over each strip of a row, and its stores `per_row` are made once a strip;
+ * with any, all segments are whole strips. */
 typedef struct {
     int64_t first; /* a multiple of chunk_width */
     Body body;
@@ -127,6 +131,16 @@ typedef struct {
     int chunk_width; /* a power of two, at most the target's lanes */
     List(Segment) segments;
 } Product;
+
+/* A store of all the segment's accumulators' places, to rows of a 16-bit matrix; or NULL. */
+const Store *segment_plain_store(const Arg *args, const Segment *s);
+
+/* The most stages that a segment has. */
+int product_strip_sums(const Product *p);
+
+/* The f32 values in the epilogue that take a fold and depend on the row alone. A family computes
+ * them once for all of a tile's columns. */
+ExprList product_row_values(Arena *a, const Product *p);
 
 /* See OP_ATTENTION. q, k and v are in VAR_BATCH, VAR_HEAD (for k and v, the kv head), VAR_ROW
  * (the query or key) and chunks of the head's size. On a GPU they are addressable, with 8 lanes,

@@ -181,6 +181,11 @@ bool target_takes_prologue(const Target *t, const Product *p)
     return true;
 }
 
+bool target_takes_strips(const Target *t, const Product *p)
+{
+    return t->kind == TARGET_CUDA && dtype_is_half(p->dtype) && p->m > GEMV_MAX_TOKENS;
+}
+
 bool target_takes_attention(const Target *t, const Attention *attention)
 {
     for (int i = 0; i < t->machine_count; i++)

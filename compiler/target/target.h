@@ -68,6 +68,7 @@ typedef struct Solution {
     int blocks_per_processor; /* for __launch_bounds__; 0 leaves it open */
     int shared_bytes;         /* all dynamic */
     List(TensorMap) maps;
+    bool staged; /* each segment's plain store goes to shared memory, for the family to pass on */
 
     /* CPU: the kernel is `tasks` independent calls, each with this much scratch of its thread's. */
     int64_t tasks, scratch_bytes;
@@ -104,6 +105,10 @@ int target_panel(const Target *t);
 
 /* Whether a family runs products of this size with a prologue. */
 bool target_takes_prologue(const Target *t, const Product *p);
+
+/* Whether the families that run this product take stages in its segments, and compute its row
+ * values once a tile. Only `m` and `dtype` are set. */
+bool target_takes_strips(const Target *t, const Product *p);
 
 /* Whether a family runs this attention; only its sizes and type are set. If not, it is spelt out.
  */

@@ -157,3 +157,39 @@ bool tma_permute_b(Solution *s)
                        .swizzle_bytes = TMA_ROW_BYTES};
     return true;
 }
+
+bool tma_takes_stores(const Kernel *k)
+{
+    for (int i = 0; i < k->product.segments.count; i++) {
+        const Segment *s = &k->product.segments.items[i];
+
+        if (s->body.lanes != 8 || !segment_plain_store(k->args.items, s))
+            return false;
+    }
+    return k->product.n < INT32_MAX / 2;
+}
+
+void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k)
+{
+    const Product *p = &k->product;
+
+    for (int i = 0; i < p->segments.count; i++) {
+        const Segment *segment = &p->segments.items[i];
+        const Store *store = segment_plain_store(k->args.items, segment);
+        int64_t pitch;
+
+        index_stride(store->index, VAR_ROW, &pitch);
+
+        const TensorMap map = {
+            .name = arena_format(a, "map_c%d", i),
+            .arg = store->arg,
+            .offset_bytes = store->index->low * ELEMENT_BYTES,
+            .rank = 3,
+            .dims = {segment->body.chunks * segment->body.lanes, p->m, p->batch},
+            .stride_bytes = {0, pitch * ELEMENT_BYTES, p->m * pitch * ELEMENT_BYTES},
+            .box = {STRIP_WIDTH, 16, 1},
+            .steps = {1, 1, 1}};
+        list_push(a, &s->maps, map);
+    }
+    s->staged = true;
+}

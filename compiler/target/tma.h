@@ -24,4 +24,10 @@ TensorMap tma_image_map(const Product *p, int width, int height);
 /* Makes `map_b` a PermutedBox's, if it can be one. */
 bool tma_permute_b(Solution *s);
 
+/* Whether each segment has a plain store that the copy engine can make. */
+bool tma_takes_stores(const Kernel *k);
+
+/* Adds map_c0 and so on, one for each segment's plain store, in boxes of 16 rows of a strip. */
+void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k);
+
 #endif

@@ -49,6 +49,40 @@ static void measure_groups(void *context, int64_t first, int64_t end)
     free(w);
 }
 
+static double dot(const float *a, const float *b, int64_t length)
+{
+    enum { WAYS = 8 };
+    double sums[WAYS] = {0}, total = 0;
+    int64_t i = 0;
+
+    for (; i + WAYS <= length; i += WAYS)
+        for (int way = 0; way < WAYS; way++)
+            sums[way] += (double)a[i + way] * b[i + way];
+    for (; i < length; i++)
+        total += (double)a[i] * b[i];
+    for (int way = 0; way < WAYS; way++)
+        total += sums[way];
+    return total;
+}
+
+/* The columns of an f32 product that come from these rows of its `b`. Its `a` is held. */
+static void multiply_rows(void *context, int64_t first, int64_t end)
+{
+    const Pull *p = context;
+    const Node *n = p->node;
+    const int64_t rows = n->shape.dims[1], columns = n->shape.dims[2];
+    const int64_t depth = shape_last(n->inputs[0]->shape);
+    const float *a = held_elements(p->recipes, n->inputs[0]);
+    float *b = pull_buffer((end - first) * depth, DT_F32), *out = (float *)p->out;
+
+    recipe_read(p->recipes, n->inputs[1], first * depth, (end - first) * depth, DT_F32, b);
+    for (int64_t i = first; i < end; i++)
+        for (int64_t row = i / columns * rows; row < (i / columns + 1) * rows; row++)
+            out[row * columns + i % columns] =
+                (float)dot(a + row * depth, b + (i - first) * depth, depth);
+    free(b);
+}
+
 static void evaluate_whole(const Recipes *r, const Node *n, void *elements)
 {
     Arena *a = arena_create();
@@ -97,6 +131,13 @@ static void hold(Recipes *r, const Node *n)
         Pull p = {r, n, 0, node_count(n), DT_F32, elements};
 
         parallel_for(p.count, RECIPE_BLOCK / quant_group(n, 0).count, measure_groups, &p);
+    } else if (n->op == OP_CONTRACT && n->dtype == DT_F32) {
+        const Shape b = n->inputs[1]->shape;
+        Pull p = {r, n, 0, node_count(n), DT_F32, elements};
+
+        hold(r, n->inputs[0]);
+        parallel_for(shape_span(b, 0, 2), max64(RECIPE_BLOCK / max64(shape_last(b), 1), 1),
+                     multiply_rows, &p);
     } else {
         evaluate_whole(r, n, elements);
     }

@@ -1,0 +1,137 @@
+// Runs a product's epilogue. It has three phases, so that a family can hide their latency:
+// load_weights() may come before grid_wait(), load_inputs() any time after it, and finish() then
+// waits for no memory.
+#pragma once
+
+#include "scalar.h"
+
+constexpr int STRIP_WIDTH = 32;
+
+template <int lanes>
+INGOT_DEVICE float sum_lanes(float (&terms)[lanes])
+{
+    float sum = terms[0];
+    EACH_LANE(lanes - 1) sum += terms[lane + 1];
+    return sum;
+}
+
+// What an epilogue needs once for each row, such as a norm's scale.
+template <class K>
+struct RowValues {
+    using Index = typename K::Index;
+
+    float values[K::row_values ? K::row_values : 1];
+
+    // After grid_wait(). A row past the end gets the last one's.
+    INGOT_DEVICE void compute(const K &k, Index batch, Index row)
+    {
+        if constexpr (K::row_values > 0)
+            k.compute_row(batch * K::m + min(row, Index(K::m - 1)), values);
+    }
+
+    // Fills a table of a tile's rows, which `threads` threads share out.
+    template <int rows, int threads>
+    static INGOT_DEVICE void fill(RowValues *table, const K &k, Index batch, Index top, int thread)
+    {
+#pragma unroll 1
+        for (int row = thread; K::row_values && row < rows; row += threads)
+            table[row].compute(k, batch, top + row);
+    }
+};
+
+// What the generated finish() is given beside a chunk's accumulators, and gives back.
+template <class K>
+struct EpilogueContext {
+    using Index = typename K::Index;
+
+    RowValues<K> row;
+    void *staging; // where its plain store goes instead, if the solution has `staged`
+    float sums[K::strip_sums ? K::strip_sums : 1] = {};
+
+    // A whole warp calls this. Each four neighbouring lanes have the chunks of one strip.
+    INGOT_DEVICE void store_strips(const K &k, Index batch, Index y, Index x)
+    {
+        if constexpr (K::strip_sums > 0) {
+            for (float &sum : sums) {
+                sum += shuffle_xor(sum, 1);
+                sum += shuffle_xor(sum, 2);
+            }
+            if (threadIdx.x % 4 == 0 && y < K::m && x < K::n)
+                k.store_strips(batch * K::m + y, x / K::chunk_width, sums);
+        }
+    }
+};
+
+// Eight columns of one row, from a multiple of 8. Rows and columns past the ends are ignored.
+template <class K>
+class Epilogue
+{
+    using Index = typename K::Index;
+    using Sums = typename K::Accumulator[8];
+    static constexpr int width = K::chunk_width, parts = 8 / width;
+
+    typename K::EpilogueInputs inputs[parts];
+
+    template <class F>
+    static INGOT_DEVICE void each_part(Index batch, Index row, Index column, F f)
+    {
+#pragma unroll
+        for (int part = 0; part < parts; part++) {
+            const Index chunk = column / width + part;
+            if (row < K::m && chunk < K::n / width)
+                f(part, batch * K::m + row, chunk);
+        }
+    }
+
+  public:
+    INGOT_DEVICE void load_weights(const K &k, Index batch, Index row, Index column)
+    {
+        each_part(batch, row, column,
+                  [&](int part, Index r, Index chunk) { k.load_weights(inputs[part], r, chunk); });
+    }
+
+    INGOT_DEVICE void load_inputs(const K &k, Index batch, Index row, Index column)
+    {
+        each_part(batch, row, column,
+                  [&](int part, Index r, Index chunk) { k.load_inputs(inputs[part], r, chunk); });
+    }
+
+    // The caller then stores the context's strips.
+    INGOT_DEVICE void finish(const K &k, Index batch, Index row, Index column, const Sums &acc,
+                             EpilogueContext<K> &context) const
+    {
+        each_part(batch, row, column, [&](int part, Index r, Index chunk) {
+            k.finish(inputs[part], r, chunk, acc + part * width, context);
+        });
+    }
+
+    // For a family that keeps a table of its rows' values.
+    INGOT_DEVICE void finish(const K &k, Index batch, Index row, Index column, const Sums &acc,
+                             const RowValues<K> *values) const
+    {
+        EpilogueContext<K> context;
+        if constexpr (K::row_values > 0)
+            context.row = *values;
+        finish(k, batch, row, column, acc, context);
+        context.store_strips(k, batch, row, column);
+    }
+
+    // For one that does not.
+    INGOT_DEVICE void finish(const K &k, Index batch, Index row, Index column,
+                             const Sums &acc) const
+    {
+        static_assert(K::strip_sums == 0);
+        EpilogueContext<K> context;
+        context.row.compute(k, batch, row);
+        finish(k, batch, row, column, acc, context);
+    }
+
+    // All three phases.
+    static INGOT_DEVICE void run(const K &k, Index batch, Index row, Index column, const Sums &acc)
+    {
+        Epilogue e;
+        e.load_weights(k, batch, row, column);
+        e.load_inputs(k, batch, row, column);
+        e.finish(k, batch, row, column, acc);
+    }
+};
