@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tokenizers
 import transformers
 from onnx import numpy_helper, parser
 
@@ -60,8 +59,8 @@ def write_pretrained(architecture: str, settings: dict[str, Any], folder: Path) 
     transformers.set_seed(0)
     kind = getattr(transformers, architecture)
     kind(kind.config_class(**settings, **NO_SPECIAL_TOKENS)).save_pretrained(folder)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
-    tokenizer.save(str(folder / "tokenizer.json"))
+    if architecture.startswith("Bert"):
+        (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nbyte\n")
 
 
 def write_tokens(count: int, path: Path) -> None:

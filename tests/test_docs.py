@@ -117,10 +117,18 @@ def test_the_examples_of_a_page_run(follow, page):
     follow(runnable(page), gpu=page in WITH_GPU)
 
 
-def test_the_tutorial_agrees_with_pytorch(follow):
+def test_the_tutorial_agrees_with_pytorch(follow, tmp_path):
     printed = follow(runnable(TUTORIAL))
     ours, theirs = (re.search(f"^{who}: (.*)", printed, re.M)[1] for who in ("ingot", "pytorch"))
     assert_allclose([*map(float, ours.split())], [*map(float, theirs.split())], atol=2e-6)
+
+    folder, shipped = tmp_path / "checkout", tmp_path / "classify"
+    assert execute(folder / "classify", cwd=tmp_path).stdout == f"ingot: {ours}\n"
+    static = ("net/libnet.a", "-pthread", "-ldl", "-lm")
+    execute("cc", "main.c", "-Inet", *static, "-o", shipped, cwd=folder)
+    (folder / "net/net.weights").rename(tmp_path / "net.weights")
+    shutil.rmtree(folder)
+    assert execute(shipped, cwd=ROOT).stdout == f"ingot: {ours}\n"
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

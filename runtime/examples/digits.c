@@ -1,7 +1,8 @@
 /* Reads a digit from C.
  *
  *     ingot build models/digits.ingot --weights models/digits.safetensors -D B=1 -o out/digits
- *     cc runtime/examples/digits.c $(pkg-config --cflags --libs out/digits/digits.pc) -o out/read
+ *     export PKG_CONFIG_PATH=$PWD/out/digits
+ *     cc runtime/examples/digits.c $(pkg-config --cflags --libs digits) -o out/read
  *     out/read
  */
 #include "digits.h"

@@ -5,6 +5,8 @@ python runtime/examples/generate.py out/gpt2 gpt2/tokenizer.json "The best thing
 
 It is greedy unless built with -D TEMPERATURE=0.8, and TOP_K or TOP_P. Tokens are sampled on the
 device and fed back there, so a burst of steps is queued with no host read between them.
+
+It needs the API that `tokenizers` had before version 1: pip install "tokenizers<1".
 """
 
 import argparse
