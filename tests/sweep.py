@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,12 @@ def rotations(
     """Flags that force other solutions on the kernels each time, and the choices as text.
 
     Without a number of `rounds`, every solution has its turn. With one, they are spread evenly.
+    `family` is a pattern that a solution's text has to start with.
     """
     listing = device.command("plan", source, "--candidates", *flags, **how).stdout
     kernels = json.loads(listing)["kernels"]
     for kernel in kernels:
-        kernel["candidates"] = [c for c in kernel["candidates"] if c["solution"].startswith(family)]
+        kernel["candidates"] = [c for c in kernel["candidates"] if re.match(family, c["solution"])]
     kernels = [kernel for kernel in kernels if kernel["candidates"]]
     assert kernels, f"'{family}' has no solution"
     for turn in range(rounds or max(len(kernel["candidates"]) for kernel in kernels)):
@@ -64,9 +66,13 @@ class Sweep:
             f"{name}: {x.dtype.kind}{8 * x.itemsize}{list(x.shape)}"
             for name, x in self.inputs.items()
         )
-        outputs = ", ".join(f"y{i}" for i in range(len(self.expected)))
+        types = [
+            f": f16{list(x.shape)}" if text.startswith("f16(") else ""
+            for text, x in self.expected.items()
+        ]
+        outputs = ", ".join(f"y{i}{declared}" for i, declared in enumerate(types))
         body = "".join(f"    r{i} = {text}\n" for i, text in enumerate(self.expected))
-        results = outputs.replace("y", "r")
+        results = ", ".join(f"r{i}" for i in range(len(types)))
         return f"entry sweep({inputs}) -> ({outputs}) {{\n{body}    return {results}\n}}\n"
 
     def verify(

@@ -82,6 +82,23 @@ def test_persistent_products(device, rounds):
 
 
 @ROUNDS
+def test_results_that_leave_by_tma(device, rounds):
+    """Ragged edges, batches, and siblings that each have a map of their own."""
+    sweep = Sweep(np.random.default_rng(8))
+    for m, widths in [(8700, [168]), (4400, [256, 128, 104])]:
+        x = sweep.integers(m, 72)
+        name = sweep.input(x)
+        for width in widths:
+            w = sweep.integers(width, 72)
+            sweep.expected[f"f16(affine({name}, {sweep.weight(w)}))"] = x @ w.T
+    a, b = sweep.integers(2, 70, 130, 16)
+    text = f'f16(einsum("bmk,bnk->bmn", {sweep.input(a)}, {sweep.input(b[:, :72])}))'
+    sweep.expected[text] = a @ b[:, :72].transpose(0, 2, 1)
+    flags = ("--arch", "sm_90a", "--dtype", "f16")
+    sweep.verify(device, *flags, rounds=rounds, family="gemm_persistent.* staged=[1-9]")
+
+
+@ROUNDS
 def test_products_keep_wide_types(device, rounds):
     sweep = Sweep(np.random.default_rng(2))
     for dtype in [np.float64, np.int32, np.int64]:

@@ -48,7 +48,7 @@ def test_neighbours_share_a_kernel(emulated, source, expected):
 
 @pytest.mark.parametrize(
     ("model", "entry", "steps"),
-    [("bert", "encode", 7), ("llama", "decode", 5), ("gpt2", "decode", 5)],
+    [("bert", "encode", 5), ("llama", "decode", 5), ("gpt2", "decode", 5)],
 )
 def test_a_layer_takes_few_steps_and_no_new_kernel(compiler, model, entry, steps):
     compiler.flags = ("--target", "cuda", *CUDA)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 
 from bench.peers.base import DTYPES, Peer
 from bench.workloads import Workload
+from harness import ROOT
 
 # Imported on demand, since `transformers` and `timm` take seconds.
 PEERS = {
@@ -43,6 +45,7 @@ class Rivals:
         self.kind: type[Peer] = getattr(importlib.import_module(f"bench.peers.{module}"), name)
         self.device, self.on_gpu = torch.device(device), device == "cuda"
         self.runs: dict[str, Callable[[], Any]] = {}
+        self.rewinds: dict[str, Callable[[], None]] = {}  # before each batch of calls
         self.kept: list[Any] = []  # what a graph's addresses belong to
         torch.set_grad_enabled(False)
         torch.manual_seed(0)
@@ -104,6 +107,21 @@ class Rivals:
 
         return replay
 
+    def adopt(self, name: str, folder: Path) -> None:
+        """Lets a built decoder be timed as the peers are, through the Python package."""
+        sys.path.append(str(ROOT / "runtime/python"))
+        model = importlib.import_module("ingot").load(folder)
+        model.prefill(**self.peer.workload.prompt())
+        states = {state.name: model.get_state(state.name) for state in model.states}
+        inputs = {"input_ids": self.peer.args[0][:, 0]}
+        outputs = model.decode.run(inputs)
+
+        def rewind() -> None:
+            for state, value in states.items():
+                model.set_state(state, value)
+
+        self.runs[name], self.rewinds[name] = lambda: model.decode.run(inputs, outputs), rewind
+
     def wait(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()
@@ -111,13 +129,19 @@ class Rivals:
     def time_us(self, name: str) -> float:
         """The median over batches of calls made back to back."""
         run, calls, samples = self.runs[name], 1, []
+        ids = self.peer.workload.tokens(MOST_CALLS)
+        tokens = [] if ids is None else list(torch.tensor(ids[..., None], device=self.device))
         for batch in range(WARM_UPS + BATCHES):
+            self.rewinds.get(name, self.wait)()
             start = time.perf_counter()
-            for _ in range(calls):
+            for call in range(calls):
+                if tokens:
+                    self.peer.args[0].copy_(tokens[call])
                 run()
             self.wait()
             samples.append((time.perf_counter() - start) / calls)
             if batch < WARM_UPS:
                 queued = self.on_gpu and name != "eager"
                 calls = MOST_CALLS if queued else max(1, round(BATCH_S / samples[-1]))
+                calls = min(calls, len(tokens) or calls)
         return statistics.median(samples[WARM_UPS:]) * 1e6

@@ -109,12 +109,19 @@ class Worker:
                 self.result.compile_s[name] = time.perf_counter() - start
                 self.compare(name, output)
 
+    def time_program_us(self, name: str) -> float:
+        """The executable repeats one input, so tokens that vary take the peers' loop."""
+        if self.workload.tokens(1) is None or not self.options.peers:
+            return self.program.time_us()
+        self.rivals.adopt(name, self.program.executable.parent)
+        return self.rivals.time_us(name)
+
     def measure_ingot(self) -> None:
-        self.result.us["ingot"] = self.program.time_us()
+        self.result.us["ingot"] = self.time_program_us("ingot")
         if self.options.tune:
             self.result.reports.append(self.program.tune(self.options.tune))
             self.compare("tuned", self.program.output())
-            self.result.us["tuned"] = self.program.time_us()
+            self.result.us["tuned"] = self.time_program_us("tuned")
         if self.options.profile:
             self.result.reports.append(self.program.profile())
 

@@ -60,6 +60,13 @@ class Workload:
             return self.prompt()
         return {"input_ids": rng.integers(0, self.config["vocab_size"], dims["B"])}
 
+    def tokens(self, count: int) -> NDArray[np.int64] | None:
+        """For successive steps, where the token decides which weights are read."""
+        if self.family != "moe" or self.entry != "decode":
+            return None
+        shape = (count, self.dims["B"])
+        return np.random.default_rng(4).integers(0, self.config["vocab_size"], shape)
+
     def prompt(self) -> Arrays:
         """What a language model's cache is filled with before it decodes."""
         batch, tokens = self.dims["B"], self.dims["T"]
