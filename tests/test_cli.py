@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import COMMANDS, ROOT
+from harness import COMMANDS, MODELS, ROOT
 
 MODEL = "dim N = 2\nentry f(x: f32[N]) -> (y) { return x * param(weights.gain, [N]) }"
 
@@ -54,6 +54,11 @@ def test_bad_usage(compiler, words, expected):
     result = compiler(*words.split(), status=2)
     assert expected in result.stderr
     assert result.stdout == ""
+
+
+@pytest.mark.parametrize("operand", [MODELS, MODELS / "digits.safetensors", "net.pt"])
+def test_a_checkpoint_in_place_of_the_model_is_explained(compiler, operand):
+    assert "checkpoint with --weights" in compiler("plan", operand, status=1).stderr
 
 
 def test_flag_spellings_agree(compiler):

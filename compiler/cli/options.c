@@ -38,6 +38,21 @@ static bool starts_with(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+/* Other tools take a checkpoint as the model. */
+static const char *read_model(const Args *args)
+{
+    static const char *const suffixes[] = {".safetensors", ".pt", ".pth", ".bin", ".gguf"};
+    bool is_checkpoint = file_is_folder(args->operand);
+
+    for (int i = 0; i < COUNT(suffixes); i++)
+        is_checkpoint |= path_has_suffix(args->operand, suffixes[i]);
+    if (is_checkpoint)
+        fail("'%s' is not an .ingot or .onnx file; name one that describes the model, and give "
+             "a safetensors checkpoint with --weights",
+             args->operand);
+    return args->operand;
+}
+
 static const char *read_name(Arena *a, const Args *args)
 {
     const char *given = args_text(args, "--name");
@@ -153,7 +168,7 @@ static void read_placement(Arena *a, const Args *args, Options *o)
 Options args_options(Arena *a, const Args *args)
 {
     Options o = {
-        .model = args->operand,
+        .model = read_model(args),
         .name = read_name(a, args),
         .weights = args_text(args, "--weights"),
         .random_weights = args_has(args, "--random-weights"),
