@@ -5,13 +5,6 @@
 #include "base/file.h"
 #include "target/cpu.h"
 
-#include <string.h>
-
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 const char *host_parts(Arena *a, const char *name)
 {
     return arena_format(a, "%s.parts", name);
@@ -30,41 +23,40 @@ const char *host_cpu_table(Arena *a, const char *name)
 /* Whether a program for `target` needs this embedded file of the runtime. */
 static bool is_runtime_for(const char *path, TargetKind target)
 {
-    if (starts_with(path, "runtime/gpu") || starts_with(path, "runtime/cuda"))
+    if (text_starts_with(path, "runtime/gpu") || text_starts_with(path, "runtime/cuda"))
         return target == TARGET_CUDA;
-    if (starts_with(path, "runtime/cpu") || starts_with(path, "runtime/pool"))
+    if (text_starts_with(path, "runtime/cpu") || text_starts_with(path, "runtime/pool"))
         return target == TARGET_CPU;
-    return starts_with(path, "runtime/");
+    return text_starts_with(path, "runtime/");
 }
 
 static bool is_template_for(const char *path, TargetKind target)
 {
-    if (!starts_with(path, "codegen/kernels/"))
+    if (!text_starts_with(path, "codegen/kernels/"))
         return false;
-    return target == TARGET_CUDA ? !starts_with(path_name(path), "cpu_")
+    return target == TARGET_CUDA ? !text_starts_with(path_name(path), "cpu_")
                                  : !path_has_suffix(path, ".cuh");
 }
 
-HostFileList host_runtime_objects(Arena *a, TargetKind target)
+TextList host_runtime_objects(Arena *a, TargetKind target)
 {
-    HostFileList objects = {0};
+    TextList objects = {0};
 
     for (const Embedded *e = embedded_files; e->path; e++)
         if (is_runtime_for(e->path, target) && path_has_suffix(e->path, ".c"))
-            list_push(a, &objects,
-                      (HostFile){arena_format(a, "objects/%s.o", path_stem(a, e->path)), e->text});
+            list_push(a, &objects, arena_format(a, "objects/%s.o", path_stem(a, e->path)));
     return objects;
 }
 
 static void emit_modules(Writer *w, TargetKind target, bool of_runner)
 {
-    const HostFileList objects = host_runtime_objects(w->arena, target);
+    const TextList objects = host_runtime_objects(w->arena, target);
 
     emit(w, "%s :=", of_runner ? "RUNNER" : "RUNTIME");
     for (int i = 0; i < objects.count; i++) {
-        const char *module = path_stem(w->arena, objects.items[i].path);
+        const char *module = path_stem(w->arena, objects.items[i]);
 
-        if (starts_with(module, "runner") == of_runner)
+        if (text_starts_with(module, "runner") == of_runner)
             emit(w, " %s", module);
     }
     emit_blank(w);

@@ -31,7 +31,7 @@ HostFileList host_files(Arena *a, const Plan *plan, const char *name);
 const char *host_parts(Arena *a, const char *name);
 
 /* The runtime's objects, which `make runtime-objects` makes and a build may take from a cache. */
-HostFileList host_runtime_objects(Arena *a, TargetKind target); /* `text` is the source's */
+TextList host_runtime_objects(Arena *a, TargetKind target);
 
 /* Where NAME.c expects a kernel's "cubin" or "ptx". */
 const char *host_image_path(Arena *a, const Kernel *k, const Machine *m, const char *extension);

@@ -57,7 +57,7 @@ void host_emit_template(Writer *w, const char *path, const char *name)
     while (*text) {
         int h = 0;
 
-        while (h < COUNT(holes) && strncmp(text, holes[h][0], strlen(holes[h][0])) != 0)
+        while (h < COUNT(holes) && !text_starts_with(text, holes[h][0]))
             h++;
         if (h < COUNT(holes)) {
             emit_bytes(w, holes[h][1], strlen(holes[h][1]));

@@ -55,7 +55,7 @@ static void emit_tensors(Writer *w, const PortList *ports)
         emit(w, p->shape.rank ? "(const int64_t[])" : "NULL");
         if (p->shape.rank)
             EMIT_NUMBERS(w, p->shape.dims, p->shape.rank);
-        emit_line(w, ", %" PRId64 "},", shape_count(p->shape) * dtype_bytes(p->dtype));
+        emit_line(w, ", %" PRId64 "},", type_bytes(p->dtype, p->shape));
     }
 }
 

@@ -34,7 +34,7 @@ static const char *buffer_label(Arena *a, const Buffer *b)
 static const char *buffer_node(Drawing *d, Buffer *b)
 {
     const char *name = arena_format(d->arena, "e%d_b%d", d->entry, b->id);
-    void **slot = table_slot(d->arena, &d->drawn, &b->id, sizeof b->id);
+    void **slot = table_slot_id(d->arena, &d->drawn, b->id);
 
     if (!*slot)
         emit_line(d->writer, "%s [shape=%s, fillcolor=\"#f3e3c3\", label=\"%s\"];", name,
@@ -56,7 +56,7 @@ static void draw_command(Drawing *d, Command *c, const KernelFacts *facts)
               escaped(a, loc_text(a, c->loc)));
     for (int i = 0; i < reads.count; i++) {
         Buffer *b = reads.items[i];
-        const Command *source = table_get(&d->writers, &b->id, sizeof b->id);
+        const Command *source = table_get_id(&d->writers, b->id);
 
         if (source)
             emit_line(d->writer, "e%d_c%d -> %s [label=\"%s\"];", d->entry, source->id, node,
@@ -73,7 +73,7 @@ static void draw_command(Drawing *d, Command *c, const KernelFacts *facts)
     for (int i = 0; i < writes.count; i++) {
         Buffer *b = writes.items[i];
 
-        *table_slot(a, &d->writers, &b->id, sizeof b->id) = c;
+        *table_slot_id(a, &d->writers, b->id) = c;
         if (!buffer_in_arena(b))
             emit_line(d->writer, "%s -> %s;", node, buffer_node(d, b));
     }

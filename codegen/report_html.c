@@ -5,15 +5,12 @@
 
 #include <string.h>
 
-typedef List(const char *) Lines;
-
-static const Lines *lines_of(Arena *a, Table *known, const Source *source)
+static const TextList *lines_of(Arena *a, Table *known, const Source *source)
 {
-    const uintptr_t key = (uintptr_t)source;
-    void **slot = table_slot(a, known, &key, sizeof key);
+    void **slot = table_slot_address(a, known, source);
 
     if (!*slot) {
-        Lines *lines = arena_new(a, Lines);
+        TextList *lines = arena_new(a, TextList);
 
         for (const char *at = source->text; at && *at; at += strcspn(at, "\n"), at += *at != 0)
             list_push(a, lines, at);
@@ -25,11 +22,11 @@ static const Lines *lines_of(Arena *a, Table *known, const Source *source)
 /* The text of the line that the user wrote, without its indentation; empty if there is none. */
 static const char *line_text(Arena *a, Table *known, const Loc *loc)
 {
-    loc = loc ? loc_in_model(loc) : NULL;
-    if (!loc || !loc->source)
+    loc = loc_in_model(loc);
+    if (!loc)
         return "";
 
-    const Lines *lines = lines_of(a, known, loc->source);
+    const TextList *lines = lines_of(a, known, loc->source);
 
     if (loc->line < 1 || loc->line > lines->count)
         return "";

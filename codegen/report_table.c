@@ -10,7 +10,7 @@ enum { MAX_COLUMNS = 11, FUSED_SHOWN = 6, NAME_WIDTH = 24 };
 typedef struct {
     Arena *arena;
     const char *alignments; /* '<' or '>' for each column */
-    List(const char *) cells;
+    TextList cells;
     int widths[MAX_COLUMNS];
 } Grid;
 
@@ -88,7 +88,7 @@ static const char *count_text(Arena *a, double count)
 
 static const char *counted(Arena *a, int count, const char *noun)
 {
-    return arena_format(a, "%d %s%s", count, noun, count == 1 ? "" : "s");
+    return arena_format(a, "%d %s%s", count, noun, plural(count));
 }
 
 /* "gemm_mma 128x64": the family, and the parameters that it calls tile_something. */
@@ -99,7 +99,7 @@ static const char *tile_text(Arena *a, const Solution *s)
 
     emit(&w, "%s", s->family->name);
     for (int i = 0; i < s->parameters.count; i++)
-        if (strncmp(s->parameters.items[i].name, "tile_", strlen("tile_")) == 0)
+        if (text_starts_with(s->parameters.items[i].name, "tile_"))
             emit(&w, "%s%" PRId64, sizes++ ? "x" : " ", s->parameters.items[i].value);
     return w.text;
 }

@@ -59,7 +59,7 @@ static void remove_tree(int parent, const char *name)
     unlinkat(parent, name, AT_REMOVEDIR);
 }
 
-void folder_remove(const char *path)
+static void folder_remove(const char *path)
 {
     remove_tree(AT_FDCWD, path);
 }
@@ -153,7 +153,7 @@ static void remove_abandoned(Arena *a, const char *parent)
     const TextList names = folder_list(a, parent);
 
     for (int i = 0; i < names.count; i++) {
-        if (strncmp(names.items[i], SCRATCH_PREFIX, strlen(SCRATCH_PREFIX)) != 0)
+        if (!text_starts_with(names.items[i], SCRATCH_PREFIX))
             continue;
 
         const char *path = path_join(a, parent, names.items[i]);

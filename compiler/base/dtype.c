@@ -1,5 +1,7 @@
 #include "base/dtype.h"
 
+#include <float.h>
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -153,4 +155,17 @@ Scalar scalar_cast(DType from, DType to, Scalar value)
 Scalar scalar_of(DType t, double value)
 {
     return scalar_cast(DT_F64, t, (Scalar){.f = value});
+}
+
+double scalar_number(DType t, Scalar value)
+{
+    return dtype_is_float(t) ? value.f : scalar_cast(t, DT_F64, value).f;
+}
+
+const char *scalar_text(Arena *a, DType t, Scalar value)
+{
+    if (dtype_is_float(t))
+        return arena_format(a, "%.*g", t == DT_F64 ? DBL_DECIMAL_DIG : FLT_DECIMAL_DIG, value.f);
+    return t == DT_U64 ? arena_format(a, "%" PRIu64, (uint64_t)value.i)
+                       : arena_format(a, "%" PRId64, value.i);
 }

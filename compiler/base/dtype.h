@@ -64,5 +64,9 @@ void scalar_store(DType t, void *data, int64_t index, Scalar value);
  * Integers wrap. Anything but zero is true. */
 Scalar scalar_cast(DType from, DType to, Scalar value);
 Scalar scalar_of(DType t, double value);
+double scalar_number(DType t, Scalar value); /* the nearest f64 */
+
+/* With digits enough to tell it from every other value of its type. */
+const char *scalar_text(Arena *a, DType t, Scalar value);
 
 #endif

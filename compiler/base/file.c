@@ -78,22 +78,17 @@ Bytes file_read(Arena *a, const Loc *loc, const char *path, size_t limit)
                  arena_format(a, "it is over the limit of %zu bytes", limit));
 }
 
-static bool starts_with(Bytes bytes, const char *prefix)
-{
-    return strncmp(bytes.data, prefix, strlen(prefix)) == 0;
-}
-
 const Source *file_read_source(Arena *a, const Loc *loc, const char *path, size_t limit)
 {
     const Bytes bytes = file_read(a, loc, path, limit);
     Source *source = arena_new(a, Source);
 
-    if (starts_with(bytes, "\xff\xfe") || starts_with(bytes, "\xfe\xff"))
+    if (text_starts_with(bytes.data, "\xff\xfe") || text_starts_with(bytes.data, "\xfe\xff"))
         fail_reading(loc, path, -1, "it is in UTF-16; save it as UTF-8");
     if (strlen(bytes.data) != bytes.count)
         fail_reading(loc, path, -1, "it is not text (it holds a zero byte)");
     source->path = path;
-    source->text = bytes.data + (starts_with(bytes, "\xef\xbb\xbf") ? 3 : 0);
+    source->text = bytes.data + (text_starts_with(bytes.data, "\xef\xbb\xbf") ? 3 : 0);
     return source;
 }
 

@@ -6,6 +6,7 @@
 #define INGOT_BASE_FILE_H
 
 #include "base/diag.h"
+#include "base/text.h"
 
 typedef struct {
     const char *data;
@@ -30,11 +31,9 @@ Bytes file_map(const Loc *loc, const char *path);
 void file_release(const void *data, size_t bytes);
 
 /* The names in a folder, sorted, without "." and "..". */
-typedef List(const char *) TextList;
 TextList folder_list(Arena *a, const char *path);
 
 void folder_create(Arena *a, const char *path);     /* with its parents; it may exist */
-void folder_remove(const char *path);               /* with all it holds; failures are ignored */
 bool folder_try_create(Arena *a, const char *path); /* false instead of an error */
 
 /* Keeps out other processes that ask for the same lock. Gives -1 if it cannot be had. */

@@ -3,6 +3,7 @@
 #include "base/writer.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 void shape_check(const Loc *loc, Shape s)
 {
@@ -38,6 +39,11 @@ int64_t shape_count(Shape s)
     return shape_span(s, 0, s.rank);
 }
 
+int64_t type_bytes(DType t, Shape s)
+{
+    return shape_count(s) * dtype_bytes(t);
+}
+
 bool shape_equal(Shape a, Shape b)
 {
     if (a.rank != b.rank)
@@ -60,4 +66,16 @@ const char *shape_text(Arena *a, Shape s)
 const char *type_text(Arena *a, DType t, Shape s)
 {
     return arena_format(a, "%s%s", dtype_name(t), shape_text(a, s));
+}
+
+Tensor tensor_create(Arena *a, DType t, Shape s)
+{
+    return (Tensor){t, s, arena_alloc(a, (size_t)shape_count(s), (size_t)dtype_bytes(t))};
+}
+
+bool tensor_is_uniform(Tensor t)
+{
+    const size_t size = (size_t)dtype_bytes(t.dtype), bytes = (size_t)type_bytes(t.dtype, t.shape);
+
+    return bytes && memcmp(t.data, (const char *)t.data + size, bytes - size) == 0;
 }

@@ -29,9 +29,13 @@ void shape_check(const Loc *loc, Shape s);
 void shape_append(const Loc *loc, Shape *s, int64_t size); /* refuses to pass MAX_RANK */
 int64_t shape_count(Shape s);
 int64_t shape_span(Shape s, int first, int end); /* the product of dims [first, end) */
+int64_t type_bytes(DType t, Shape s);
 bool shape_equal(Shape a, Shape b);
 const char *shape_text(Arena *a, Shape s);         /* "[2, 3]" */
 const char *type_text(Arena *a, DType t, Shape s); /* "f32[2, 3]" */
+
+Tensor tensor_create(Arena *a, DType t, Shape s); /* of zeros */
+bool tensor_is_uniform(Tensor t); /* it has elements, and they all have the same bits */
 
 static inline int64_t shape_stride(Shape s, int axis)
 {

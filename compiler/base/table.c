@@ -1,9 +1,8 @@
 #include "base/table.h"
 
-#include <string.h>
+#include "base/hash.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include <string.h>
 
 typedef struct TableEntry {
     struct TableEntry *next;
@@ -45,14 +44,14 @@ static void grow(Arena *a, Table *t)
 
 void *table_get(const Table *t, const void *key, size_t bytes)
 {
-    const TableEntry *e = find(t, XXH64(key, bytes, 0), key, bytes);
+    const TableEntry *e = find(t, hash_bytes(0, key, bytes), key, bytes);
 
     return e ? e->value : NULL;
 }
 
 void **table_slot(Arena *a, Table *t, const void *key, size_t bytes)
 {
-    const uint64_t hash = XXH64(key, bytes, 0);
+    const uint64_t hash = hash_bytes(0, key, bytes);
     TableEntry *e = find(t, hash, key, bytes);
 
     if (e)
@@ -75,4 +74,24 @@ void *table_get_name(const Table *t, const char *name)
 void **table_slot_name(Arena *a, Table *t, const char *name)
 {
     return table_slot(a, t, name, strlen(name));
+}
+
+void *table_get_id(const Table *t, int id)
+{
+    return table_get(t, &id, sizeof id);
+}
+
+void **table_slot_id(Arena *a, Table *t, int id)
+{
+    return table_slot(a, t, &id, sizeof id);
+}
+
+void *table_get_address(const Table *t, const void *object)
+{
+    return table_get(t, (const void *)&object, sizeof object);
+}
+
+void **table_slot_address(Arena *a, Table *t, const void *object)
+{
+    return table_slot(a, t, (const void *)&object, sizeof object);
 }

@@ -16,7 +16,12 @@ void *table_get(const Table *t, const void *key, size_t bytes); /* NULL when abs
  * stays valid while the table grows. */
 void **table_slot(Arena *a, Table *t, const void *key, size_t bytes);
 
+/* The same for the usual keys: a name, an id, and the address of an object. */
 void *table_get_name(const Table *t, const char *name);
 void **table_slot_name(Arena *a, Table *t, const char *name);
+void *table_get_id(const Table *t, int id);
+void **table_slot_id(Arena *a, Table *t, int id);
+void *table_get_address(const Table *t, const void *object);
+void **table_slot_address(Arena *a, Table *t, const void *object);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef INGOT_BASE_WRITER_H
 #define INGOT_BASE_WRITER_H
 
-#include "base/arena.h"
+#include "base/text.h"
 
 typedef struct {
     Arena *arena;
@@ -21,14 +21,5 @@ void emit_blank(Writer *w);
 /* A line that ends in " {", and the matching "}" followed by `suffix`. */
 void emit_open(Writer *w, const char *format, ...) PRINTF_LIKE(2, 3);
 void emit_close(Writer *w, const char *suffix);
-
-/* Names from users' files stay data. A C string literal, with its quotes; text that is safe inside
- * a comment of either kind; and the nearest thing to an identifier, which may still be a keyword
- * or clash with another. */
-const char *text_as_literal(Arena *a, const char *text);
-const char *text_as_comment(Arena *a, const char *text);
-const char *text_as_identifier(Arena *a, const char *text);
-
-const char *bytes_text(Arena *a, int64_t bytes); /* "512 B", "1.50 MiB" */
 
 #endif

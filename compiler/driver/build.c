@@ -120,29 +120,28 @@ static void keep(const Build *b, const Products *p)
 
 static Products runtime_objects(const Build *b, CacheKey toolchain)
 {
-    const HostFileList objects =
-        host_runtime_objects(b->arena, b->compilation->options.target.kind);
-    Products p = {.folder = host_parts(b->arena, b->name), .key = toolchain};
+    Products p = {.folder = host_parts(b->arena, b->name),
+                  .paths = host_runtime_objects(b->arena, b->compilation->options.target.kind),
+                  .key = cache_key_text(toolchain, embedded_find("codegen/host.mk")->text)};
 
     for (const Embedded *file = embedded_files; file->path; file++)
-        if (strncmp(file->path, "runtime/", strlen("runtime/")) == 0)
+        if (text_starts_with(file->path, "runtime/"))
             p.key = cache_key_text(p.key, file->text);
-    for (int i = 0; i < objects.count; i++)
-        list_push(b->arena, &p.paths, objects.items[i].path);
     return p;
 }
 
 /* Leaves make to do whatever the cache lacks. */
 static void link_program(Build *b)
 {
+    const char *shared_library = arena_format(b->arena, "lib%s.so", b->name);
     Products p = {.folder = "", .key = b->key};
 
     list_push(b->arena, &p.paths, b->name);
     list_push(b->arena, &p.paths, arena_format(b->arena, "lib%s.a", b->name));
-    list_push(b->arena, &p.paths, arena_format(b->arena, "lib%s.so", b->name));
+    list_push(b->arena, &p.paths, shared_library);
     if (restore(b, &p)) {
-        file_make_executable(product_path(b, &p, 0));
-        file_make_executable(product_path(b, &p, 2));
+        file_make_executable(place(b, b->name));
+        file_make_executable(place(b, shared_library));
         return;
     }
     jobs_wait(&b->jobs, start_make(b, NULL));

@@ -80,7 +80,7 @@ Bytes cache_get(Arena *a, CacheKey key)
 
 static bool is_entry_name(const char *name)
 {
-    return strncmp(name, ENTRY_PREFIX, strlen(ENTRY_PREFIX)) == 0 &&
+    return text_starts_with(name, ENTRY_PREFIX) &&
            strspn(name + strlen(ENTRY_PREFIX), "0123456789abcdef") == 2 * sizeof(CacheKey);
 }
 

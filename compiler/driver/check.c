@@ -168,7 +168,7 @@ static void report_kernels(const Checker *checker)
         total.used = fmax(total.used, t->used);
     }
     printf("\nok: %" PRId64 " command%s checked, using at most %.1f%% of the tolerance\n",
-           total.runs, total.runs == 1 ? "" : "s", 100 * total.used);
+           total.runs, plural(total.runs), 100 * total.used);
 }
 
 void check_run(Compilation *c, const CheckOptions *options)

@@ -135,15 +135,9 @@ static void bound_gather(const Bounding *b)
 
 static int64_t terms_folded(const Node *n)
 {
-    int64_t taps = 1;
-
     if (n->op == OP_SCATTER)
         return n->attrs.scatter.unique ? 2 : 1 + node_count(n->inputs[SCATTER_INDICES]);
-    if (n->op != OP_WINDOW)
-        return n->inputs[0]->shape.dims[n->attrs.fold.axis];
-    for (int i = 0; i < n->shape.rank - 2; i++)
-        taps *= n->attrs.window.axes[i].taps;
-    return taps;
+    return n->op == OP_WINDOW ? node_tap_count(n) : n->inputs[0]->shape.dims[n->attrs.fold.axis];
 }
 
 /* Max and min are monotonic, so the extremes of the data give the extremes of the result. */
@@ -203,7 +197,7 @@ static void bound_sort(const Bounding *b)
 
             for (int64_t i = way > 0 ? 0 : length - 1; i >= 0 && i < length; i += way) {
                 const int64_t at = row * length + order[row * length + i].i;
-                const double value = sign * way * scalar_cast(x->dtype, DT_F64, b->in[0][at]).f;
+                const double value = sign * way * scalar_number(x->dtype, b->in[0][at]);
                 const double error = b->errors[0][at].f;
 
                 if (i < keep && (value - error <= reach || isinf(error)))

@@ -14,11 +14,6 @@ typedef struct {
     double error[MAX_ARITY];
 } Element;
 
-static double number(DType t, Scalar x)
-{
-    return dtype_is_float(t) ? x.f : scalar_cast(t, DT_F64, x).f;
-}
-
 /* How far the result moves as float operands go to the ends of their ranges. */
 static double spread_at_corners(const Element *e)
 {
@@ -30,7 +25,8 @@ static double spread_at_corners(const Element *e)
                                          {.f = e->x[1].f + (i & 2 ? e->error[1] : -e->error[1])}};
         const Scalar result = fn_apply(e->fn, e->from, e->to, moved);
 
-        spread = fmax(spread, bounds_distance(number(e->to, result), number(e->to, e->result)));
+        spread = fmax(
+            spread, bounds_distance(scalar_number(e->to, result), scalar_number(e->to, e->result)));
     }
     return spread;
 }
@@ -90,7 +86,7 @@ static double bound_float_function(const Element *e)
 /* The reference rounds at a cast to a float. A kernel may too, or may keep the bits it has. */
 static double bound_cast(const Element *e)
 {
-    const double x = number(e->from, e->x[0]), error = e->error[0];
+    const double x = scalar_number(e->from, e->x[0]), error = e->error[0];
 
     if (dtype_is_float(e->to))
         return error + bounds_distance(x, e->result.f) +
@@ -108,7 +104,7 @@ static double bound_select(const Element *e)
 {
     if (e->error[0] == 0)
         return e->error[e->x[0].i ? 1 : 2];
-    return bounds_distance(number(e->to, e->x[1]), number(e->to, e->x[2])) +
+    return bounds_distance(scalar_number(e->to, e->x[1]), scalar_number(e->to, e->x[2])) +
            fmax(e->error[1], e->error[2]);
 }
 
@@ -121,8 +117,8 @@ static double bound_element(const Element *e)
     if (e->fn == FN_CAST)
         return bound_cast(e);
     if (fns[e->fn].compares)
-        return reach != 0 &&
-               bounds_distance(number(e->from, e->x[0]), number(e->from, e->x[1])) <= reach;
+        return reach != 0 && bounds_distance(scalar_number(e->from, e->x[0]),
+                                             scalar_number(e->from, e->x[1])) <= reach;
     if (dtype_is_float(e->from) && e->fn != FN_BITCAST)
         return bound_float_function(e);
     return reach == 0 ? 0 : e->to == DT_BOOL ? 1 : INFINITY;

@@ -137,14 +137,6 @@ static const char *describe_command(const Step *s)
                         kernel_summary(s->arena, s->command->kernel));
 }
 
-static const char *scalar_text(Arena *a, DType t, Scalar x)
-{
-    if (dtype_is_float(t))
-        return arena_format(a, "%.*g", t == DT_F64 ? 17 : 9, x.f);
-    return t == DT_U64 ? arena_format(a, "%" PRIu64, (uint64_t)x.i)
-                       : arena_format(a, "%" PRId64, x.i);
-}
-
 static const char *coordinates_text(Arena *a, Shape shape, int64_t index)
 {
     for (int i = shape.rank - 1; i >= 0; i--) {
@@ -164,7 +156,7 @@ typedef struct {
 static Deviation deviation_of(DType t, DType stored, Scalar actual, Scalar expected, double bound)
 {
     if (!dtype_is_float(t)) {
-        const double gap = scalar_cast(t, DT_F64, actual).f - scalar_cast(t, DT_F64, expected).f;
+        const double gap = scalar_number(t, actual) - scalar_number(t, expected);
 
         return (Deviation){actual.i == expected.i ? 0 : fmax(1, fabs(gap)), bound};
     }

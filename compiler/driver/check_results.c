@@ -27,11 +27,9 @@ double check_relative_error(DType t, const Scalar *actual, const Scalar *expecte
     double errors = 0, values = 0;
 
     for (int64_t i = 0; i < count; i++) {
-        const bool floats = dtype_is_float(t);
-        const double want = floats ? expected[i].f : scalar_cast(t, DT_F64, expected[i]).f;
-        const double got = floats ? actual[i].f : scalar_cast(t, DT_F64, actual[i]).f;
+        const double want = scalar_number(t, expected[i]), got = scalar_number(t, actual[i]);
         const double error =
-            fmax(bounds_distance(got, want), !floats && actual[i].i != expected[i].i);
+            fmax(bounds_distance(got, want), !dtype_is_float(t) && actual[i].i != expected[i].i);
 
         errors += error * error;
         values += isfinite(want) ? want * want : 0;

@@ -99,7 +99,7 @@ static double draw_element(DType t, Use use, int attempt, double uniform)
         return uniform < 0.75;
 
     const int64_t wanted = use.limit ? use.limit : attempt ? MODEST_LIMIT : PLAIN_LIMIT;
-    const double limit = fmin((double)wanted, scalar_cast(t, DT_F64, dtype_highest(t)).f);
+    const double limit = fmin((double)wanted, scalar_number(t, dtype_highest(t)));
     const double least = (attempt || use.is_length) && limit > 1;
     return floor(least + uniform * (limit - least));
 }
@@ -117,8 +117,7 @@ Tensor *inputs_random(Arena *a, const Graph *g, int entry, uint64_t seed, int at
         const char *stream = arena_format(scratch, "input %d %s", entry, port->name);
         float *uniform = arena_array(scratch, float, count);
 
-        inputs[i] = (Tensor){port->dtype, port->shape,
-                             arena_alloc(a, (size_t)count, (size_t)dtype_bytes(port->dtype))};
+        inputs[i] = tensor_create(a, port->dtype, port->shape);
         random_uniform(random_stream(seed, stream), 0, count, 0, 1, uniform);
         for (int64_t j = 0; j < count; j++)
             scalar_store(
@@ -140,14 +139,13 @@ static Tensor fit_to_port(Arena *a, const StoredTensor *stored, const Port *port
              type_text(a, port->dtype, port->shape), stored->file, stored->stored_type,
              shape_text(a, given->shape));
 
-    const Tensor fitted = {port->dtype, port->shape,
-                           arena_alloc(a, (size_t)count, (size_t)dtype_bytes(port->dtype))};
+    const Tensor fitted = tensor_create(a, port->dtype, port->shape);
     convert_elements(given->dtype, given->data, fitted.dtype, fitted.data, count);
     for (int64_t i = 0; given->dtype != fitted.dtype && i < count; i++) {
         const Scalar old = scalar_load(given->dtype, given->data, i);
         const Scalar new = scalar_load(fitted.dtype, fitted.data, i);
-        const double number = scalar_cast(given->dtype, DT_F64, old).f;
-        const bool same = number == scalar_cast(fitted.dtype, DT_F64, new).f &&
+        const double number = scalar_number(given->dtype, old);
+        const bool same = number == scalar_number(fitted.dtype, new) &&
                           scalar_cast(fitted.dtype, given->dtype, new).i == old.i;
 
         if (!same && !(isnan(number) && dtype_is_float(fitted.dtype)))

@@ -114,7 +114,7 @@ static void bind(void *library, const char *name, void *function)
 
 static bool is_template(const Embedded *file)
 {
-    return strncmp(file->path, TEMPLATES, strlen(TEMPLATES)) == 0;
+    return text_starts_with(file->path, TEMPLATES);
 }
 
 /* The version number leaves out the patch level, so the file's size and time stand for that. */

@@ -289,8 +289,7 @@ static void report_subject(const Tuner *t, const Subject *s)
     for (int i = 0; i < s->candidates.count; i++)
         tried += s->candidates.items[i]->verdict != UNTRIED;
     emit_line(t->report, "%s (%s), used %d time%s: tried %d of %d", s->kernel->name,
-              kernel_summary(a, s->kernel), s->uses, s->uses == 1 ? "" : "s", tried,
-              s->candidates.count);
+              kernel_summary(a, s->kernel), s->uses, plural(s->uses), tried, s->candidates.count);
     for (int i = 0; i < s->candidates.count; i++) {
         const Candidate *c = s->candidates.items[i];
         const char *text = solution_text(a, c->solution);

@@ -45,8 +45,9 @@ static const char *tidy(Arena *a, char *text)
     return writer_text(&w);
 }
 
-Tuning *tuning_parse(Arena *a, const Source *source)
+Tuning *tuning_read(Arena *a, const char *path)
 {
+    const Source *source = file_read_source(a, NULL, path, LIMIT_BYTES);
     Tuning *t = arena_new(a, Tuning);
     char *text = arena_format(a, "%s", source->text);
     Loc loc = {.source = source, .column = 1};
@@ -78,11 +79,6 @@ Tuning *tuning_parse(Arena *a, const Source *source)
         fail_at(&(Loc){.source = source},
                 "this is not a tuning file: it does not start with '" MAGIC " " VERSION "'");
     return t;
-}
-
-Tuning *tuning_read(Arena *a, const char *path)
-{
-    return tuning_parse(a, file_read_source(a, NULL, path, LIMIT_BYTES));
 }
 
 void tuning_write(const Tuning *t, const char *path)

@@ -27,7 +27,6 @@ typedef struct {
     int asked, found; /* by tuning_choose */
 } Tuning;
 
-Tuning *tuning_parse(Arena *a, const Source *source);
 Tuning *tuning_read(Arena *a, const char *path);
 void tuning_write(const Tuning *t, const char *path);
 

@@ -42,6 +42,12 @@ void expect_domain(const Graph *g, const char *what, const Node *x, FnDomain dom
         fail_at(g->loc, "%s needs %s, but got %s", what, names[domain], node_type(g, x));
 }
 
+void expect_bool(const Graph *g, const char *what, const Node *x)
+{
+    if (x->dtype != DT_BOOL)
+        fail_at(g->loc, "%s must be bool, but got %s", what, node_type(g, x));
+}
+
 void expect_combines(const Graph *g, Fn combine, const Node *x)
 {
     if (combine != FN_ADD && combine != FN_MUL && combine != FN_MAX && combine != FN_MIN)
@@ -135,16 +141,13 @@ Node *build_weight(Graph *g, const char *path, DType dtype, Shape shape, WeightI
 Node *build_constant(Graph *g, Tensor value)
 {
     shape_check(g->loc, value.shape);
-
-    const size_t size = (size_t)dtype_bytes(value.dtype);
-    const size_t bytes = size * (size_t)shape_count(value.shape);
-    if (!bytes)
+    if (!shape_count(value.shape))
         return make_zeros(g, value.dtype, value.shape);
-    if (memcmp(value.data, (const char *)value.data + size, bytes - size) == 0)
+    if (tensor_is_uniform(value))
         return build_fill(g, value.dtype, value.shape, scalar_load(value.dtype, value.data, 0));
 
     CLEARED_ATTRS(at);
-    at.data = graph_intern_bytes(g, value.data, bytes);
+    at.data = graph_intern_bytes(g, value.data, (size_t)type_bytes(value.dtype, value.shape));
     return make_node(g, OP_CONSTANT, value.dtype, value.shape, &at, NULL, 0);
 }
 

@@ -23,6 +23,7 @@ Node *make_quant(Graph *g, Op op, Node *const *inputs, QuantFormat format);
 void expect_same_type(const Graph *g, const char *what, const Node *a, const Node *b);
 void expect_rank(const Graph *g, const char *what, const Node *x, int rank);
 void expect_domain(const Graph *g, const char *what, const Node *x, FnDomain domain);
+void expect_bool(const Graph *g, const char *what, const Node *x);
 void expect_combines(const Graph *g, Fn combine, const Node *x);
 
 static inline const char *node_type(const Graph *g, const Node *n)

@@ -42,8 +42,7 @@ Node *build_scatter(Graph *g, Node *x, Node *updates, Node *mask, Node *const *i
         expect_combines(g, mode.combine, x);
     inputs[SCATTER_UPDATES] = build_broadcast(g, updates, shape);
     if (mask) {
-        if (mask->dtype != DT_BOOL)
-            fail_at(g->loc, "a mask must be bool, but got %s", node_type(g, mask));
+        expect_bool(g, "a mask", mask);
         mask = build_broadcast(g, mask, inputs[SCATTER_INDICES]->shape);
         if (mask->op != OP_FILL)
             inputs[SCATTER_MASK] = mask;

@@ -64,8 +64,8 @@ Node *build_map(Graph *g, Fn fn, Node *const *operands)
     const Node *last = operands[info->arity - 1];
 
     ASSERT(fn != FN_CAST && fn != FN_BITCAST);
-    if (fn == FN_SELECT && operands[0]->dtype != DT_BOOL)
-        fail_at(g->loc, "a condition must be bool, but got %s", node_type(g, operands[0]));
+    if (fn == FN_SELECT)
+        expect_bool(g, "a condition", operands[0]);
     expect_same_type(g, info->name, operands[fn == FN_SELECT], last);
     expect_domain(g, info->name, last, info->domain);
     return make_map(g, fn, info->compares ? DT_BOOL : last->dtype, operands, info->arity);

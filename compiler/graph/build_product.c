@@ -89,7 +89,7 @@ Node *build_conv(Graph *g, Node *x, Node *w, const WindowAxis *axes, int64_t gro
         fail_at(g->loc,
                 "weights for %" PRId64 " input and %" PRId64 " output channels do not suit %" PRId64
                 " input channels in %" PRId64 " group%s",
-                shape_last(w->shape), w->shape.dims[0], channels, groups, groups == 1 ? "" : "s");
+                shape_last(w->shape), w->shape.dims[0], channels, groups, plural(groups));
     for (int i = 0; i < spatial; i++) {
         with_taps[i] = axes[i];
         with_taps[i].taps = w->shape.dims[1 + i];
@@ -132,8 +132,8 @@ static void check_attention(const Graph *g, Node *const *operands)
                 "size], where kv heads divides heads, but got %s, %s and %s",
                 node_type(g, operands[ATTENTION_Q]), node_type(g, operands[ATTENTION_K]),
                 node_type(g, operands[ATTENTION_V]));
-    if (mask && mask->dtype != DT_BOOL)
-        fail_at(g->loc, "a mask must be bool, but got %s", node_type(g, mask));
+    if (mask)
+        expect_bool(g, "a mask", mask);
     if (operands[ATTENTION_BIAS])
         expect_domain(g, "attention's bias", operands[ATTENTION_BIAS], TAKES_FLOATS);
     for (int i = ATTENTION_LENGTH; i <= ATTENTION_OFFSET; i++)

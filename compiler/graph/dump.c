@@ -8,12 +8,7 @@ enum { ELEMENTS_SHOWN = 8 };
 
 static void dump_scalar(Writer *w, DType t, Scalar value)
 {
-    if (dtype_is_float(t))
-        emit(w, " %.9g", value.f);
-    else if (t == DT_U64)
-        emit(w, " %" PRIu64, (uint64_t)value.i);
-    else
-        emit(w, " %" PRId64, value.i);
+    emit(w, " %s", scalar_text(w->arena, t, value));
 }
 
 static void dump_constant(Writer *w, const Node *n)

@@ -145,16 +145,14 @@ void evaluate(Arena *a, Evaluator *e, Node *const *nodes, int count, Scalar **va
 
 Tensor evaluate_constant(Arena *a, Node *n)
 {
-    const int64_t count = node_count(n);
-    const Tensor result = {n->dtype, n->shape,
-                           arena_alloc(a, (size_t)count, (size_t)dtype_bytes(n->dtype))};
+    const Tensor result = tensor_create(a, n->dtype, n->shape);
     Arena *scratch = arena_create();
     Evaluator e = {0};
     Scalar *value;
 
     ASSERT(n->entry == STATIC && !n->from_weight);
     evaluate(scratch, &e, &n, 1, &value);
-    convert_elements(scalar_type(n->dtype), value, n->dtype, result.data, count);
+    convert_elements(scalar_type(n->dtype), value, n->dtype, result.data, node_count(n));
     arena_free(scratch);
     if (e.fault)
         fail_at(e.fault->loc, "%s", node_fault_message(a, e.fault));

@@ -113,15 +113,6 @@ void evaluate_routed(Task *t)
     task_run(t, t->node->shape.dims[0], shape_stride(t->node->inputs[1]->shape, 0), routed_rows);
 }
 
-static int64_t tap_count(const Node *n)
-{
-    int64_t taps = 1;
-
-    for (int i = 0; i < n->shape.rank - 2; i++)
-        taps *= n->attrs.window.axes[i].taps;
-    return taps;
-}
-
 /* The channels that a tap of an output pixel meets, or NULL in the padding. */
 static const Scalar *tap_channels(const Task *t, int64_t pixel, int64_t tap)
 {
@@ -149,7 +140,7 @@ static void conv_pixels(void *context, int64_t first, int64_t end)
 {
     const Task *t = context;
     const Node *n = t->node;
-    const int64_t groups = n->attrs.window.groups, taps = tap_count(n), pixels = end - first;
+    const int64_t groups = n->attrs.window.groups, taps = node_tap_count(n), pixels = end - first;
     const int64_t channels = shape_last(n->inputs[1]->shape), k = taps * channels;
     const int64_t outputs = shape_last(n->shape), per_group = outputs / groups;
     Arena *a = arena_create();
@@ -179,7 +170,7 @@ static void window_pixels(void *context, int64_t first, int64_t end)
     const Task *t = context;
     const Node *n = t->node;
     const Fn combine = n->attrs.window.combine;
-    const int64_t channels = shape_last(n->shape), taps = tap_count(n);
+    const int64_t channels = shape_last(n->shape), taps = node_tap_count(n);
 
     for (int64_t pixel = first; pixel < end; pixel++) {
         Scalar *out = t->out + pixel * channels;

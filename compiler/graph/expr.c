@@ -283,7 +283,7 @@ const Expr *expr_fold(ExprPool *p, Fn combine, const Expr *x, const Expr *counte
 
 void expr_collect(Arena *a, const Expr *x, Table *seen, ExprList *list)
 {
-    void **slot = table_slot(a, seen, &x->id, sizeof x->id);
+    void **slot = table_slot_id(a, seen, x->id);
 
     if (*slot)
         return;

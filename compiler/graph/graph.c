@@ -231,6 +231,15 @@ ViewMap node_view_map(const Node *view)
     return map;
 }
 
+int64_t node_tap_count(const Node *n)
+{
+    int64_t taps = 1;
+
+    for (int i = 0; i < n->shape.rank - 2; i++)
+        taps *= n->attrs.window.axes[i].taps;
+    return taps;
+}
+
 const Weight *node_first_weight(const Node *n)
 {
     while (n->from_weight && n->op != OP_WEIGHT) {

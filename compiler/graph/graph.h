@@ -263,6 +263,9 @@ typedef struct {
 
 ViewMap node_view_map(const Node *view);
 
+/* The positions in one window of a convolution or a window reduction. */
+int64_t node_tap_count(const Node *n);
+
 /* The first weight that `n` depends on, or NULL. */
 const Weight *node_first_weight(const Node *n);
 

@@ -90,13 +90,6 @@ static Symbol *symbol_of_weight(Translator *t, const char *name, Tensor value)
     return w.symbol;
 }
 
-static bool is_uniform(Tensor value)
-{
-    const size_t size = (size_t)dtype_bytes(value.dtype), count = (size_t)shape_count(value.shape);
-
-    return count > 1 && memcmp(value.data, (char *)value.data + size, (count - 1) * size) == 0;
-}
-
 /* Whether it is 0, 1, 2 and so on along its only axis of any length, as positions are. */
 static bool counts_up(Tensor value)
 {
@@ -126,7 +119,7 @@ static double mask_value(Tensor value)
 /* The compiler has to see such a value, to keep it out of 16-bit storage. */
 static Symbol *symbol_of_mask(Translator *t, const char *name, Tensor value, double masked)
 {
-    Tensor flags = {DT_BOOL, value.shape, arena_array(t->arena, bool, shape_count(value.shape))};
+    const Tensor flags = tensor_create(t->arena, DT_BOOL, value.shape);
 
     convert_elements(DT_F32, value.data, DT_BOOL, flags.data, shape_count(value.shape));
 
@@ -151,7 +144,7 @@ Symbol *symbol_of_tensor(Translator *t, const char *name, Tensor value, int64_t 
     const double masked = mask_value(value);
     if (suits_literal(value.dtype, value.shape))
         s = symbol_of_literal(t, value);
-    else if (!(initializer && may_be_trained(value.dtype)) && is_uniform(value))
+    else if (!(initializer && may_be_trained(value.dtype)) && tensor_is_uniform(value))
         s = symbol_of_fill(t, value);
     else if (counts_up(value))
         s = symbol_of_text(
@@ -200,7 +193,7 @@ SymbolList translate_constant(Translator *t, const Call *c)
         fail("a constant has one value and one output");
 
     const OnnxAttribute *v = c->attributes.items[0].value;
-    void **slot = table_slot(t->arena, &t->stored, &v, sizeof v);
+    void **slot = table_slot_address(t->arena, &t->stored, v);
     if (!*slot)
         *slot = constant_symbol(t, c->node->outputs[0], v);
     list_push(t->arena, &results, *slot);

@@ -14,7 +14,7 @@ static const OnnxGraph *graph_attribute(Translator *t, const Call *c, const char
     if (!v)
         fail("it lacks the attribute '%s'", name);
 
-    void **slot = table_slot(t->arena, &t->graphs, &v, sizeof v);
+    void **slot = table_slot_address(t->arena, &t->graphs, v);
     if (!*slot)
         *slot = (void *)onnx_nested_graph(t->file, v);
     return *slot;

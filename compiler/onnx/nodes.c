@@ -37,7 +37,7 @@ void refuse(Translator *t, const char *what, const char *why)
     *slot = t;
 }
 
-const char *node_title(Translator *t, const OnnxNode *n)
+static const char *node_title(Translator *t, const OnnxNode *n)
 {
     const bool named = *n->name || !n->n_outputs, plain = is_default_domain(n->domain);
 
@@ -102,7 +102,7 @@ void translate_initializers(Translator *t, Namespace *names, const OnnxGraph *gr
                                        ? NULL
                                        : graph->sparse_initializers[i - graph->n_initializers];
         const OnnxTensor *stored = sparse ? sparse->values : graph->initializers[i];
-        void **slot = table_slot(t->arena, &t->stored, &stored, sizeof stored);
+        void **slot = table_slot_address(t->arena, &t->stored, stored);
 
         if (!*slot) {
             const Tensor value =
@@ -283,7 +283,7 @@ static void attempt_node(Translator *t, Namespace *names, const OnnxNode *n, Sym
 
 static void translate_node(Translator *t, Namespace *names, const OnnxNode *n)
 {
-    void **started = table_slot(t->arena, &names->started, &n, sizeof n);
+    void **started = table_slot_address(t->arena, &names->started, n);
     jmp_buf *const outer = t->escape;
     SymbolList results = {0};
 

@@ -85,7 +85,7 @@ static void report_refusals(const Translator *t)
     }
     if (t->refusals.count)
         fail_at(&t->file->loc, "%d part%s of the model cannot be compiled:%s", t->refusals.count,
-                t->refusals.count == 1 ? "" : "s", writer_text(&w));
+                plural(t->refusals.count), writer_text(&w));
 }
 
 static const char *print_source(Translator *t, const char *dims, const char *parameters,

@@ -112,7 +112,7 @@ const char *spell_path(Arena *a, const char *name)
 
 static bool is_weight(const char *text)
 {
-    return strncmp(text, " param(", strlen(" param(")) == 0;
+    return text_starts_with(text, " param(");
 }
 
 /* The length of `line` up to where it may break: after an argument of the outermost call, or before

@@ -97,7 +97,6 @@ void translate_nodes(Translator *t, Namespace *names, OnnxNode *const *nodes, si
 void index_functions(Translator *t);
 Symbol *symbol_usable(Translator *t, Symbol *s); /* or leaves the node */
 void refuse(Translator *t, const char *what, const char *why);
-const char *node_title(Translator *t, const OnnxNode *n);
 const OnnxAttribute *call_attribute(const Call *c, const char *name); /* NULL when absent */
 
 /* The inputs and dims (ports.c). Gives the entry's parameters, and writes the dims' lines. */

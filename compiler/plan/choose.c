@@ -1,11 +1,7 @@
 /* Kernel choice. Repeated layers share one kernel, so each problem is solved and compiled once. */
 #include "base/checked.h"
+#include "base/hash.h"
 #include "plan/steps.h"
-
-#include <string.h>
-
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 static const char *const kind_names[] = {
     [KERNEL_ROWS] = "rows", [KERNEL_PRODUCT] = "product", [KERNEL_ATTENTION] = "attention",
@@ -47,7 +43,7 @@ static Kernel *intern(Chooser *c, Kernel *k)
                         kernel_split(k) ? arena_format(scratch, "split%s", signature) : signature);
 
     if (!*slot) {
-        const uint64_t hash = XXH64(signature, strlen(signature), 0);
+        const uint64_t hash = hash_text(0, signature);
 
         *slot = k;
         k->id = c->plan->kernels.count;

@@ -205,9 +205,7 @@ static int routed_layer(const Tier *t, const Command *c)
 
 static void **halves_slot(Tier *t, const Buffer *whole)
 {
-    const uintptr_t key = (uintptr_t)whole;
-
-    return table_slot(t->arena, &t->halves, &key, sizeof key);
+    return table_slot_address(t->arena, &t->halves, whole);
 }
 
 static void measure(Tier *t, Command *c, int layer)
@@ -262,7 +260,7 @@ static Buffer *add_weight(Tier *t, const char *name, DType dtype, Node *recipe)
                       .name = name,
                       .dtype = dtype,
                       .shape = recipe->shape,
-                      .bytes = node_count(recipe) * dtype_bytes(dtype),
+                      .bytes = type_bytes(dtype, recipe->shape),
                       .recipe = recipe};
     Buffer *made = arena_copy(t->arena, &b, sizeof b);
 

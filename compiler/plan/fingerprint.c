@@ -3,34 +3,28 @@
  * It covers what a weight's bytes mean: the recipe, the place and the kernels that read it. It
  * leaves out what may differ between two checkpoints of one model, such as a prefix in their
  * tensors' names, and whatever tuning can change, such as the order of commands. */
+#include "base/hash.h"
 #include "plan/steps.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
-static uint64_t mix(uint64_t hash, uint64_t value)
-{
-    return XXH64(&value, sizeof value, hash);
-}
-
 /* Attributes are hashed as bytes, except those that hold pointers. */
-static uint64_t mix_attributes(uint64_t hash, const Node *n, const Table *weight_numbers)
+static uint64_t hash_attributes(uint64_t hash, const Node *n, const Table *weight_numbers)
 {
     switch (n->op) {
     case OP_WEIGHT: {
-        const uintptr_t key = (uintptr_t)n->attrs.weight;
-        const int *number = table_get(weight_numbers, &key, sizeof key);
+        const int *number = table_get_address(weight_numbers, n->attrs.weight);
 
-        return mix(hash, number ? (uint64_t)*number : 0);
+        return hash_word(hash, number ? (uint64_t)*number : 0);
     }
     case OP_CONSTANT:
-        return XXH64(n->attrs.data, (size_t)(node_count(n) * dtype_bytes(n->dtype)), hash);
+        return hash_bytes(hash, n->attrs.data, (size_t)type_bytes(n->dtype, n->shape));
     case OP_CONV:
     case OP_WINDOW:
-        hash = XXH64(n->attrs.window.axes, (size_t)(n->shape.rank - 2) * sizeof(WindowAxis), hash);
-        return mix(mix(hash, (uint64_t)n->attrs.window.groups), n->attrs.window.combine);
+        hash = hash_bytes(hash, n->attrs.window.axes,
+                          (size_t)(n->shape.rank - 2) * sizeof(WindowAxis));
+        return hash_word(hash_word(hash, (uint64_t)n->attrs.window.groups),
+                         n->attrs.window.combine);
     default:
-        return XXH64(&n->attrs, sizeof n->attrs, hash);
+        return hash_bytes(hash, &n->attrs, sizeof n->attrs);
     }
 }
 
@@ -43,9 +37,7 @@ static const uint64_t *hash_recipes(Arena *a, const Program *p)
     NodeList recipes = {0};
 
     for (int i = 0; i < g->weights.count; i++) {
-        const uintptr_t key = (uintptr_t)g->weights.items[i];
-
-        *table_slot(a, &weight_numbers, &key, sizeof key) = arena_copy(a, &i, sizeof i);
+        *table_slot_address(a, &weight_numbers, g->weights.items[i]) = arena_copy(a, &i, sizeof i);
     }
     for (int i = 0; i < p->weights.count; i++)
         list_push(a, &recipes, p->weights.items[i]->recipe);
@@ -54,12 +46,12 @@ static const uint64_t *hash_recipes(Arena *a, const Program *p)
 
     for (int i = 0; i < nodes.count; i++) {
         const Node *n = nodes.items[i];
-        uint64_t hash = mix(n->op, n->dtype);
+        uint64_t hash = hash_word(n->op, n->dtype);
 
-        hash = XXH64(n->shape.dims, (size_t)n->shape.rank * sizeof(int64_t), hash);
+        hash = hash_bytes(hash, n->shape.dims, (size_t)n->shape.rank * sizeof(int64_t));
         for (int j = 0; j < n->input_count; j++)
-            hash = mix(hash, n->inputs[j] ? hashes[n->inputs[j]->id] : 0);
-        hashes[n->id] = mix_attributes(hash, n, &weight_numbers);
+            hash = hash_word(hash, n->inputs[j] ? hashes[n->inputs[j]->id] : 0);
+        hashes[n->id] = hash_attributes(hash, n, &weight_numbers);
     }
     return hashes;
 }
@@ -70,7 +62,7 @@ static uint64_t hash_command(const Plan *plan, const Command *c)
 
     for (int i = 0; i < c->kernel->args.count; i++)
         if (c->bindings[i].buffer->kind == BUFFER_WEIGHT)
-            hash = mix(hash, (uint64_t)c->bindings[i].buffer->offset);
+            hash = hash_word(hash, (uint64_t)c->bindings[i].buffer->offset);
     return hash;
 }
 
@@ -79,12 +71,12 @@ uint64_t plan_fingerprint(const Plan *plan)
     const Program *p = plan->program;
     Arena *scratch = arena_create();
     const uint64_t *recipes = hash_recipes(scratch, p);
-    uint64_t hash = mix(p->target.kind, (uint64_t)plan_weights_bytes(plan));
+    uint64_t hash = hash_word(p->target.kind, (uint64_t)plan_weights_bytes(plan));
 
     for (int i = 0; i < p->weights.count; i++) {
         const Buffer *b = p->weights.items[i];
 
-        hash = mix(mix(hash, (uint64_t)b->offset), recipes[b->recipe->id]);
+        hash = hash_word(hash_word(hash, (uint64_t)b->offset), recipes[b->recipe->id]);
     }
     for (int i = 0; i < p->routines.count; i++) {
         const Routine *r = &p->routines.items[i];
@@ -92,7 +84,7 @@ uint64_t plan_fingerprint(const Plan *plan)
 
         for (int j = 0; j < r->commands.count; j++)
             in_any_order += hash_command(plan, r->commands.items[j]);
-        hash = mix(hash, in_any_order);
+        hash = hash_word(hash, in_any_order);
     }
     arena_free(scratch);
     return hash;

@@ -56,7 +56,7 @@ typedef struct {
 
 static History *history_of(Arena *a, Table *histories, int id)
 {
-    void **slot = table_slot(a, histories, &id, sizeof id);
+    void **slot = table_slot_id(a, histories, id);
 
     if (!*slot)
         *slot = arena_copy(a, &(History){.writer = -1}, sizeof(History));

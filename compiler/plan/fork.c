@@ -139,7 +139,7 @@ ForkList forks_find(Arena *a, const Machine *m, const Routine *r, const Flow *f,
 
     for (int c = 0; c < f->command_count; c++) {
         const Kernel *kernel = r->commands.items[c]->kernel;
-        void **slot = table_slot(a, &known, &kernel->id, sizeof kernel->id);
+        void **slot = table_slot_id(a, &known, kernel->id);
 
         k.loads[c] = *slot ? *(const Load *)*slot : load_of(a, kernel);
         *slot = &k.loads[c];

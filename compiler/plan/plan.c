@@ -32,8 +32,7 @@ static void collect_temporaries(Arena *a, Routine *r)
 
         for (int j = 0; j < used.count; j++) {
             Buffer *b = used.items[j];
-            const uintptr_t key = (uintptr_t)b;
-            void **slot = table_slot(scratch, &seen, &key, sizeof key);
+            void **slot = table_slot_address(scratch, &seen, b);
             BufferList *list = b->kind == BUFFER_WORKSPACE ? &workspaces : &activations;
 
             if (!*slot)

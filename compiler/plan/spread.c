@@ -26,8 +26,7 @@ typedef struct {
 
 static Copies *copies_of(Spreader *s, const Buffer *b)
 {
-    const uintptr_t key = (uintptr_t)b;
-    void **slot = table_slot(s->arena, &s->copies, &key, sizeof key);
+    void **slot = table_slot_address(s->arena, &s->copies, b);
 
     if (!*slot)
         *slot = arena_copy(s->arena, &(Copies){.first_device = -1}, sizeof(Copies));

@@ -24,7 +24,7 @@ typedef struct {
 
 static inline const void *held_elements(const Recipes *r, const Node *n)
 {
-    return table_get(&r->held, &n->id, sizeof n->id);
+    return table_get_id(&r->held, n->id);
 }
 
 /* Memory that is not cleared, for `free`. */
@@ -35,9 +35,6 @@ static inline char *pull_place(const Pull *p, int64_t index)
 {
     return p->out + (index - p->first) * dtype_bytes(p->type);
 }
-
-/* Answers a request with `elements`, which have type `from`. */
-void pull_deliver(const Pull *p, DType from, const void *elements);
 
 /* Operators that only move elements, and pass the wanted type on to their operands. */
 void pull_view(const Pull *p);

@@ -3,19 +3,17 @@
 
 #include "base/checked.h"
 #include "base/convert.h"
+#include "base/hash.h"
 #include "base/vector.h"
 
 #include <math.h>
 #include <string.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 enum { PAGE = 1 << 16, BLOCK = 1024 }; /* a page of positions shares a 64-bit key */
 
 uint64_t random_stream(uint64_t seed, const char *name)
 {
-    return XXH64(name, strlen(name), seed);
+    return hash_text(seed, name);
 }
 
 VECTORIZED static void draw(uint64_t key, uint32_t first, int64_t count, float least, float step,
@@ -44,7 +42,7 @@ void random_uniform(uint64_t stream, int64_t first, int64_t count, float least, 
         const int64_t page = (first + done) / PAGE, start = (first + done) % PAGE;
 
         run = min64(count - done, PAGE - start);
-        draw(XXH64(&page, sizeof page, stream), (uint32_t)start, run, least,
+        draw(hash_word(stream, (uint64_t)page), (uint32_t)start, run, least,
              (most - least) * 0x1p-24F, numbers + done);
     }
 }

@@ -124,7 +124,7 @@ static void hold(Recipes *r, const Node *n)
     if (!n || held_elements(r, n))
         return;
 
-    void *elements = arena_alloc(r->arena, (size_t)node_count(n), (size_t)dtype_bytes(n->dtype));
+    void *elements = tensor_create(r->arena, n->dtype, n->shape).data;
     if (is_made_in_pieces(n)) {
         read_whole(r, n, n->dtype, elements);
     } else if (n->op == OP_SCALES || n->op == OP_ZEROS) {
@@ -141,7 +141,7 @@ static void hold(Recipes *r, const Node *n)
     } else {
         evaluate_whole(r, n, elements);
     }
-    *table_slot(r->arena, &r->held, &n->id, sizeof n->id) = elements;
+    *table_slot_id(r->arena, &r->held, n->id) = elements;
     recipes_release_pages(r);
 }
 
@@ -181,10 +181,10 @@ static int count_pulls(Recipes *r, Table *counts, const Node *n)
         if (!x || held_elements(r, x))
             continue;
 
-        const int own = *(const int *)table_get(counts, &x->id, sizeof x->id);
+        const int own = *(const int *)table_get_id(counts, x->id);
         *count = n->op == OP_CONCAT ? (int)max64(*count, own) : *count + own;
     }
-    *table_slot(r->arena, counts, &n->id, sizeof n->id) = count;
+    *table_slot_id(r->arena, counts, n->id) = count;
     return ++*count;
 }
 
@@ -215,7 +215,7 @@ void recipes_release_pages(const Recipes *r)
     for (int i = 0; i < r->tensors.count; i++) {
         const Tensor *t = &r->tensors.items[i]->tensor;
 
-        file_release(t->data, (size_t)(shape_count(t->shape) * dtype_bytes(t->dtype)));
+        file_release(t->data, (size_t)type_bytes(t->dtype, t->shape));
     }
 }
 
