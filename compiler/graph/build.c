@@ -163,6 +163,11 @@ Node *build_number(Graph *g, DType dtype, double value)
     return build_fill(g, dtype, (Shape){0}, scalar_of(dtype, value));
 }
 
+Node *build_integer(Graph *g, DType dtype, int64_t value)
+{
+    return build_fill(g, dtype, (Shape){0}, (Scalar){.i = value});
+}
+
 Node *build_iota(Graph *g, DType dtype, Shape shape, int axis)
 {
     CLEARED_ATTRS(at);

@@ -19,7 +19,8 @@ Node *build_state_read(Graph *g, int entry, int state);
 Node *build_weight(Graph *g, const char *path, DType dtype, Shape shape, WeightInit init);
 Node *build_constant(Graph *g, Tensor value); /* copies the data */
 Node *build_fill(Graph *g, DType dtype, Shape shape, Scalar value);
-Node *build_number(Graph *g, DType dtype, double value); /* of rank 0 */
+Node *build_number(Graph *g, DType dtype, double value);   /* of rank 0 */
+Node *build_integer(Graph *g, DType dtype, int64_t value); /* likewise, of an integer type */
 Node *build_iota(Graph *g, DType dtype, Shape shape, int axis);
 
 /* Roots. An entry writes each state at most once, with the value it ends on. */
@@ -59,6 +60,7 @@ typedef struct {
 } ScatterMode;
 
 Node *build_gather(Graph *g, Node *x, Node *const *indices, int index_count, bool checked);
+Node *build_take(Graph *g, Node *x, Node *index); /* an unchecked gather along the first axis */
 Node *build_scatter(Graph *g, Node *x, Node *updates, Node *mask, Node *const *indices,
                     int index_count, ScatterMode mode);
 Node *build_scan(Graph *g, Fn combine, Node *x, int axis);

@@ -31,6 +31,11 @@ Node *build_gather(Graph *g, Node *x, Node *const *indices, int index_count, boo
     return make_node(g, OP_GATHER, x->dtype, shape, &at, inputs, 1 + index_count);
 }
 
+Node *build_take(Graph *g, Node *x, Node *index)
+{
+    return build_gather(g, x, &index, 1, false);
+}
+
 Node *build_scatter(Graph *g, Node *x, Node *updates, Node *mask, Node *const *indices,
                     int index_count, ScatterMode mode)
 {

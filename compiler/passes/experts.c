@@ -7,16 +7,6 @@
 
 enum { LEAST_TILE = 16, GREATEST_TILE = 128 };
 
-static Node *integer(Graph *g, int64_t value)
-{
-    return build_fill(g, DT_I32, (Shape){0}, (Scalar){.i = value});
-}
-
-static Node *take(Graph *g, Node *x, Node *index, bool checked)
-{
-    return build_gather(g, x, &index, 1, checked);
-}
-
 static Node *count_true(Graph *g, Node *x)
 {
     return build_cast(g, x, DT_I32);
@@ -31,20 +21,21 @@ static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
         tile *= 2;
 
     const int64_t tiles = (rows + experts * (tile - 1)) / tile;
-    Node *row = build_iota(g, DT_I32, SHAPE(rows), 0), *size = integer(g, tile);
+    Node *row = build_iota(g, DT_I32, SHAPE(rows), 0), *size = build_integer(g, DT_I32, tile);
     Node *chosen =
         build_binary(g, FN_EQ, build_iota(g, expert->dtype, SHAPE(experts, 1), 0), expert);
     Node *seen = build_scan(g, FN_ADD, count_true(g, chosen), 1);
     Node *counts = build_reshape(g, build_slice(g, seen, 1, rows - 1, 1, 1), SHAPE(experts));
-    Node *needed =
-        build_binary(g, FN_DIV, build_binary(g, FN_ADD, counts, integer(g, tile - 1)), size);
+    Node *needed = build_binary(
+        g, FN_DIV, build_binary(g, FN_ADD, counts, build_integer(g, DT_I32, tile - 1)), size);
     Node *ends = build_scan(g, FN_ADD, needed, 0);
 
     /* A row's slot is its expert's first, plus the number of earlier rows with that expert. */
     Node *first = build_binary(g, FN_MUL, build_binary(g, FN_SUB, ends, needed), size);
     Node *rank = build_gather(g, seen, (Node *[]){expert, row}, 2, true);
-    Node *slot = build_binary(g, FN_ADD, take(g, first, expert, false), rank);
-    slot = build_binary(g, FN_MAX, build_binary(g, FN_SUB, slot, integer(g, 1)), integer(g, 0));
+    Node *slot = build_binary(g, FN_ADD, build_take(g, first, expert), rank);
+    slot = build_binary(g, FN_MAX, build_binary(g, FN_SUB, slot, build_integer(g, DT_I32, 1)),
+                        build_integer(g, DT_I32, 0));
 
     /* Empty slots compute row 0 again, and empty tiles use the last expert. */
     Node *source = build_scatter(g, build_fill(g, DT_I32, SHAPE(tiles * tile), (Scalar){0}), row,
@@ -52,9 +43,9 @@ static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
     Node *passed = build_binary(g, FN_LE, ends, build_iota(g, DT_I32, SHAPE(tiles, 1), 0));
     Node *owner = build_reshape(g, build_reduce(g, FN_ADD, count_true(g, passed), 1), SHAPE(tiles));
 
-    x = build_reshape(g, take(g, x, source, false), SHAPE(tiles, tile, x->shape.dims[1]));
-    x = build_contract(g, x, take(g, w, owner, false));
-    return take(g, build_reshape(g, x, SHAPE(tiles * tile, w->shape.dims[1])), slot, false);
+    x = build_reshape(g, build_take(g, x, source), SHAPE(tiles, tile, x->shape.dims[1]));
+    x = build_contract(g, x, build_take(g, w, owner));
+    return build_take(g, build_reshape(g, x, SHAPE(tiles * tile, w->shape.dims[1])), slot);
 }
 
 static Node *route(Graph *g, void *context, const Node *old, Node *n)
@@ -69,7 +60,7 @@ static Node *route(Graph *g, void *context, const Node *old, Node *n)
         return grouped(g, x, w,
                        dtype_bytes(expert->dtype) < 4 ? build_cast(g, expert, DT_I32) : expert);
     x = build_reshape(g, x, SHAPE(rows, 1, x->shape.dims[1]));
-    return build_reshape(g, build_contract(g, x, take(g, w, expert, true)), n->shape);
+    return build_reshape(g, build_contract(g, x, build_gather(g, w, &expert, 1, true)), n->shape);
 }
 
 void route_experts(Graph *g, const PassOptions *options)

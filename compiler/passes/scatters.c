@@ -4,16 +4,6 @@
  * scan combines them, and only the last of each run is applied. */
 #include "passes/common.h"
 
-static Node *integer(Graph *g, int64_t value)
-{
-    return build_fill(g, DT_I64, (Shape){0}, (Scalar){.i = value});
-}
-
-static Node *take(Graph *g, Node *x, Node *order)
-{
-    return build_gather(g, x, &order, 1, false);
-}
-
 /* Row i becomes row i - distance; the rows that this uncovers are `filler`. */
 static Node *shifted(Graph *g, Node *x, int64_t distance, Scalar filler)
 {
@@ -26,18 +16,20 @@ static Node *shifted(Graph *g, Node *x, int64_t distance, Scalar filler)
 /* The place of each update, or a negative number of its own if it is masked or out of range. */
 static Node *sort_keys(Graph *g, const Node *n, Node *const *indices, int axes, Node *mask)
 {
-    Node *key = integer(g, 0), *valid = mask;
+    Node *key = build_integer(g, DT_I64, 0), *valid = mask;
 
     for (int i = 0; i < axes; i++) {
-        Node *index = build_cast(g, indices[i], DT_I64), *size = integer(g, n->shape.dims[i]);
+        Node *index = build_cast(g, indices[i], DT_I64),
+             *size = build_integer(g, DT_I64, n->shape.dims[i]);
 
         key = build_binary(g, FN_ADD, build_binary(g, FN_MUL, key, size), index);
-        valid = build_binary(g, FN_AND, valid, build_binary(g, FN_LE, integer(g, 0), index));
+        valid = build_binary(g, FN_AND, valid,
+                             build_binary(g, FN_LE, build_integer(g, DT_I64, 0), index));
         valid = build_binary(g, FN_AND, valid, build_binary(g, FN_LT, index, size));
     }
-    return build_select(
-        g, valid, key,
-        build_binary(g, FN_SUB, integer(g, -1), build_iota(g, DT_I64, key->shape, 0)));
+    return build_select(g, valid, key,
+                        build_binary(g, FN_SUB, build_integer(g, DT_I64, -1),
+                                     build_iota(g, DT_I64, key->shape, 0)));
 }
 
 static Node *combine_runs(Graph *g, Fn combine, Node *updates, Node *keys)
@@ -73,14 +65,15 @@ static Node *make_unique(Graph *g, void *context, const Node *old, Node *n)
     Node *keys = sort_keys(g, n, indices, axes, mask),
          *order = build_sort(g, keys, 0, count, false);
     Node *updates = n->inputs[SCATTER_UPDATES];
-    keys = take(g, keys, order);
-    updates = take(g, build_reshape(g, updates, SHAPE(count, node_count(updates) / count)), order);
+    keys = build_take(g, keys, order);
+    updates =
+        build_take(g, build_reshape(g, updates, SHAPE(count, node_count(updates) / count)), order);
     if (!mode.replaces)
         updates = combine_runs(g, mode.combine, updates, keys);
-    mask = build_binary(g, FN_AND, take(g, mask, order),
+    mask = build_binary(g, FN_AND, build_take(g, mask, order),
                         build_binary(g, FN_NE, keys, shifted(g, keys, -1, dtype_lowest(DT_I64))));
     for (int i = 0; i < axes; i++)
-        indices[i] = take(g, indices[i], order);
+        indices[i] = build_take(g, indices[i], order);
     for (int i = axes; i < n->shape.rank; i++)
         shape_append(g->loc, &sorted, n->shape.dims[i]);
     return build_scatter(g, n->inputs[SCATTER_X], build_reshape(g, updates, sorted), mask, indices,
