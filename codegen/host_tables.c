@@ -78,9 +78,7 @@ static const char *emit_placement(Writer *w, const Plan *plan)
     const OpenTable places = host_table_open(w, "const ingot_place", "places", count);
 
     for (int i = 0; i < program_device_count(p); i++)
-        emit_place(w,
-                   arena_format(w->arena, "%d", p->devices.count ? p->devices.items[i].ordinal : 0),
-                   &plan->devices[i]);
+        emit_place(w, arena_format(w->arena, "%d", plan->devices[i].ordinal), &plan->devices[i]);
     if (plan->host.tensors)
         emit_place(w, "INGOT_HOST", &plan->host);
     host_table_close(places);

@@ -147,7 +147,7 @@ static void print_places(Writer *w, const Plan *plan)
         next_line(w, i);
         print_place(w,
                     arena_format(w->arena, "\"space\": \"device\", \"ordinal\": %d",
-                                 p->devices.count ? p->devices.items[i].ordinal : 0),
+                                 plan->devices[i].ordinal),
                     &plan->devices[i]);
     }
     if (plan->host.tensors) {
@@ -219,7 +219,8 @@ static void print_candidates(Writer *w, const Plan *plan, const Kernel *k, const
 
     emit(w, "{\"name\": \"%s\", \"problem\": %s", k->name,
          report_quoted(w->arena, kernel_summary(w->arena, k)));
-    emit(w, ", \"key\": \"%016" PRIx64 "\", \"machine\": \"%s\", ", plan->keys[k->id], m->name);
+    emit(w, ", \"key\": \"%s\", \"machine\": \"%s\", ",
+         kernel_key_text(w->arena, plan->keys[k->id]), m->name);
     open_array(w, "candidates");
     for (int i = 0; i < list.count; i++) {
         next_line(w, i);

@@ -1,7 +1,7 @@
 /* Runs a program built with --guard, a command at a time. Every arena byte that is not live holds
- * poison, which reads as NaN or -1, and so do the fences on both sides of whatever a command
- * writes.
- */
+ * poison, which reads as NaN or -1: the whole arena is poisoned as a call begins, and each buffer
+ * after its last use. The fences on both sides of whatever a command writes are poisoned before it,
+ * and checked after it. */
 #include "model.h"
 
 enum { POISON = 0xff, PIECE_BYTES = 256 };

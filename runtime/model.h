@@ -102,7 +102,7 @@ ingot_status ingot_check_entry(const ingot_model *m, int entry);
 void ingot_stage_ports(ingot_model *m, int entry); /* binds every port to the staging area */
 ingot_status ingot_finish(ingot_model *m);         /* waits, and reports a fault */
 
-/* These run commands inside fences: see plan_guard in the compiler. */
+/* These run commands inside fences: see guard.c. */
 ingot_status ingot_guarded_step(ingot_model *m, int entry, int command);
 ingot_status ingot_guarded_run(ingot_model *m, int entry);
 

@@ -11,7 +11,6 @@
 #include "driver/nvrtc.h"
 #include "driver/tuning.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -162,13 +161,12 @@ static void record(Tuner *t, const Subject *s)
 {
     Arena *a = t->arena;
 
-    tuning_set(t->tuning,
-               (Choice){
-                   .machine = t->machine->name,
-                   .key = arena_format(a, "%016" PRIx64, t->compilation->plan->keys[s->kernel->id]),
-                   .solution = solution_text(a, s->best->solution),
-                   .comment = kernel_summary(a, s->kernel),
-               });
+    tuning_set(t->tuning, (Choice){
+                              .machine = t->machine->name,
+                              .key = kernel_key_text(a, t->compilation->plan->keys[s->kernel->id]),
+                              .solution = solution_text(a, s->best->solution),
+                              .comment = kernel_summary(a, s->kernel),
+                          });
     tuning_write(t->tuning, t->options->output);
 }
 

@@ -16,10 +16,15 @@ typedef struct {
     List(uint64_t) hashes;
 } Chooser;
 
+const char *kernel_key_text(Arena *a, uint64_t key)
+{
+    return arena_format(a, "%016" PRIx64, key);
+}
+
 static void solve(const Chooser *c, Kernel *k, uint64_t hash)
 {
     const Target *target = &c->plan->program->target;
-    const char *key = arena_format(c->arena, "%016" PRIx64, hash);
+    const char *key = kernel_key_text(c->arena, hash);
 
     for (int i = 0; i < target->machine_count; i++) {
         const Machine *m = target->machines[i];

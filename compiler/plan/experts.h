@@ -16,6 +16,9 @@ typedef struct {
  * entry counts the uses of each expert, layer after layer. */
 Experts experts_find(Graph *g);
 
+/* The layer that the static node `n` is a weight of, if that has `count` experts; else -1. */
+int experts_layer_of(const Experts *e, const Node *n, int64_t count);
+
 /* Keeps the experts that fit in `budget_bytes`, in falling order of `uses`, then by layer and
  * index. Each routed weight becomes two buffers, and its kernels pick between them by a table; they
  * do the same arithmetic wherever an expert lies. A CPU program keeps all, and only counts. */

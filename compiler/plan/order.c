@@ -109,40 +109,40 @@ typedef struct {
     IdList changed; /* commands that may have become worth running */
     int *needs_met, *uses_made;
     bool *done;
-} Progress;
+} Ordering;
 
-static bool is_ready_and_free(const Progress *p, int c)
+static bool is_ready_and_free(const Ordering *o, int c)
 {
-    const Flow *f = p->links->flow;
+    const Flow *f = o->links->flow;
     int64_t growth = 0;
 
-    if (p->done[c] || p->needs_met[c] < f->needs[c].count)
+    if (o->done[c] || o->needs_met[c] < f->needs[c].count)
         return false;
     for (int i = 0; i < f->uses[c].count; i++) {
         const int b = f->uses[c].items[i];
 
-        growth += p->uses_made[b] == 0 ? f->sizes[b] : 0;
-        growth -= p->uses_made[b] == p->links->users[b].count - 1 ? f->sizes[b] : 0;
+        growth += o->uses_made[b] == 0 ? f->sizes[b] : 0;
+        growth -= o->uses_made[b] == o->links->users[b].count - 1 ? f->sizes[b] : 0;
     }
     return growth <= 0;
 }
 
-static void run(Progress *p, int c)
+static void run(Ordering *o, int c)
 {
-    const Links *l = p->links;
+    const Links *l = o->links;
 
-    p->done[c] = true;
-    list_push(l->arena, &p->order, c);
+    o->done[c] = true;
+    list_push(l->arena, &o->order, c);
     for (int i = 0; i < l->followers[c].count; i++) {
-        p->needs_met[l->followers[c].items[i]]++;
-        list_push(l->arena, &p->changed, l->followers[c].items[i]);
+        o->needs_met[l->followers[c].items[i]]++;
+        list_push(l->arena, &o->changed, l->followers[c].items[i]);
     }
     for (int i = 0; i < l->flow->uses[c].count; i++) {
         const int b = l->flow->uses[c].items[i];
 
-        if (++p->uses_made[b] == l->users[b].count - 1)
+        if (++o->uses_made[b] == l->users[b].count - 1)
             for (int j = 0; j < l->users[b].count; j++)
-                list_push(l->arena, &p->changed, l->users[b].items[j]);
+                list_push(l->arena, &o->changed, l->users[b].items[j]);
     }
 }
 
@@ -150,7 +150,7 @@ static void run(Progress *p, int c)
 static const int *freeing_first(const Links *l, const int *base)
 {
     const int count = l->flow->command_count;
-    Progress p = {
+    Ordering o = {
         .links = l,
         .needs_met = arena_array(l->arena, int, count),
         .uses_made = arena_array(l->arena, int, l->flow->buffer_count),
@@ -158,16 +158,16 @@ static const int *freeing_first(const Links *l, const int *base)
     };
 
     for (int i = 0; i < count; i++) {
-        if (!p.done[base[i]])
-            run(&p, base[i]);
-        while (p.changed.count) {
-            const int c = p.changed.items[--p.changed.count];
+        if (!o.done[base[i]])
+            run(&o, base[i]);
+        while (o.changed.count) {
+            const int c = o.changed.items[--o.changed.count];
 
-            if (is_ready_and_free(&p, c))
-                run(&p, c);
+            if (is_ready_and_free(&o, c))
+                run(&o, c);
         }
     }
-    return p.order.items;
+    return o.order.items;
 }
 
 const int *order_commands(Arena *a, const Flow *f)

@@ -50,6 +50,7 @@ typedef struct {
 
 /* What one device holds, or the host's pinned memory. */
 typedef struct {
+    int ordinal; /* of a device's GPU */
     Memory memory;
     int tensors; /* prepared weights */
     int experts;
@@ -101,16 +102,6 @@ Plan *plan_create(Arena *a, Program *program, const PlanOptions *options);
 /* NULL if the plan is sound, else what is wrong with it. Shares no logic with the planner. */
 const char *plan_verify(Arena *a, const Plan *plan);
 
-/* What a guarded program does around a command. It poisons the whole arena as a call begins. Before
- * each command it poisons the fences of `fenced`; afterwards it checks them, and then poisons the
- * bytes of `dying`. So every arena byte that is not live is poison. */
-typedef struct {
-    BufferList fenced; /* those that the command writes, its workspace included */
-    BufferList dying;  /* arena buffers that no later command uses */
-} Guard;
-
-Guard plan_guard(Arena *a, const Plan *plan, const Command *command);
-
 /* The distinct buffers that a command reads, that it writes (its workspace too), and that it uses
  * in the arena. */
 BufferList command_reads(Arena *a, const Command *command);
@@ -118,6 +109,9 @@ BufferList command_writes(Arena *a, const Command *command);
 BufferList command_temporaries(Arena *a, const Command *command);
 
 const char *buffer_kind_name(BufferKind kind); /* "activation", "weight" */
+
+/* A kernel's key as files and reports spell it. */
+const char *kernel_key_text(Arena *a, uint64_t key);
 
 /* The size of the weights' region, and of their file but for its header. */
 static inline int64_t plan_weights_bytes(const Plan *plan)

@@ -9,6 +9,16 @@ typedef List(int) IdList;
 /* Interns the kernels, picks their solutions and gives commands their workspaces. */
 void plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
 
+/* Numbers the buffers and gives each an offset. Those of temporaries share nothing yet, and each
+ * routine's have consecutive ids. */
+void plan_lay_out(Arena *a, Plan *plan);
+
+/* Once each device's arena is packed: joins the arenas into one region, and counts the bytes. */
+void plan_account(Arena *a, Plan *plan);
+
+/* Fails if a device's budget is passed, or `memory_limit` unless that is 0. */
+void plan_check_limits(Arena *a, const Plan *plan, int64_t memory_limit);
+
 /* Gives commands and buffers their devices, and adds the copies between them. `alone` is what the
  * program takes on one device. */
 void plan_spread(Arena *a, Program *p, const Memory *alone);

@@ -272,15 +272,16 @@ static void simulate(const Plan *plan)
     }
     for (int i = 0; i < r->commands.count; i++) {
         const Command *c = order[i];
-        const BufferList dying = plan_guard(arena, plan, c).dying;
+        const BufferList used = command_temporaries(arena, c);
 
         fill(plan, memory, c->workspace, UINT64_MAX);
         for (int j = 1; j < c->kernel->args.count; j++)
             for (int64_t k = 0; k < c->bindings[j].buffer->bytes / UNIT; k++)
                 ASSERT(cells_of(plan, memory, c->bindings[j].buffer)[k] == expected[c->id][j]);
         fill(plan, memory, c->bindings[0].buffer, (uint64_t)c->id + 1);
-        for (int j = 0; plan->fence_bytes && j < dying.count; j++)
-            fill(plan, memory, dying.items[j], 0);
+        for (int j = 0; plan->fence_bytes && j < used.count; j++)
+            if (plan->lifetimes[used.items[j]->id].last == c->id)
+                fill(plan, memory, used.items[j], 0);
     }
     for (int64_t i = 0; plan->fence_bytes && i < plan->memory.arena / UNIT; i++)
         ASSERT(memory[i] == 0);
