@@ -58,7 +58,7 @@ typedef struct {
 typedef struct {
     Lane lanes[INGOT_MAX_DEVICES]; /* graphs need only the first */
     CUstream stream;               /* of the current call, or the last */
-    bool busy;                     /* work may still be queued on `stream` */
+    bool busy;                     /* a call has been made, so `stream` may have work queued */
     bool done_is_recorded;
     CUevent start, stop;
     GpuGraph *graphs;        /* one for each entry */

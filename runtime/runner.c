@@ -184,123 +184,6 @@ static int find_entry(const ingot_signature *s, const char *name)
     exit(EXIT_FAILURE);
 }
 
-/* Inputs and state. */
-
-static int find_tensor(Tensors tensors, const char *name)
-{
-    for (int i = 0; i < tensors.count; i++)
-        if (strcmp(tensors.items[i].type.name, name) == 0)
-            return i;
-    return -1;
-}
-
-/* The input with the longest name that `text` starts with as "NAME=", or -1. */
-static int named_input(const Run *run, const char *text)
-{
-    size_t longest = 0;
-    int found = -1;
-
-    for (int i = 0; i < run->inputs.count; i++) {
-        const char *name = run->inputs.items[i].type.name;
-        const size_t length = strlen(name);
-
-        if (length >= longest && strncmp(text, name, length) == 0 && text[length] == '=') {
-            longest = length;
-            found = i;
-        }
-    }
-    return found;
-}
-
-static void read_input_tensors(Run *run, const File *file)
-{
-    const Tensors stored = ingot_safetensors_read(file);
-
-    for (int i = 0; i < stored.count; i++) {
-        const int input = find_tensor(run->inputs, stored.items[i].type.name);
-
-        if (input < 0) {
-            fprintf(stderr, "%s: warning: '%s' in %s is not an input of %s\n", program_name(),
-                    stored.items[i].type.name, file->path,
-                    run->program->signature.entries[run->entry].name);
-            continue;
-        }
-        ingot_tensor_assign(&run->inputs.items[input], &stored.items[i], file->path, false);
-        run->given[input] = true;
-    }
-}
-
-static void read_input(Run *run, const char *text)
-{
-    const int named = named_input(run, text);
-
-    if (named < 0 && strchr(text, '=') && access(text, F_OK) != 0)
-        die("%s has no input '%.*s'; --describe lists them",
-            run->program->signature.entries[run->entry].name, (int)strcspn(text, "="), text);
-
-    const File file =
-        ingot_file_load(named < 0 ? text : text + strlen(run->inputs.items[named].type.name) + 1);
-
-    if (named < 0 && !ingot_is_npy(&file)) {
-        read_input_tensors(run, &file);
-        return;
-    }
-    if (named < 0 && run->inputs.count != 1)
-        die("say which input %s is: --input NAME=%s", text, text);
-
-    const Tensor stored = ingot_npy_read(&file);
-    const int input = named < 0 ? 0 : named;
-
-    ingot_tensor_assign(&run->inputs.items[input], &stored, file.path, true);
-    run->given[input] = true;
-}
-
-static void require_inputs(const Run *run)
-{
-    for (int i = 0; i < run->inputs.count; i++) {
-        const ingot_tensor *t = &run->inputs.items[i].type;
-
-        if (!run->given[i])
-            die("the input '%s', %s, is missing; give it with --input FILE.safetensors or "
-                "--input %s=FILE.npy",
-                t->name, ingot_type_text(t), t->name);
-    }
-}
-
-static Tensors create_states(const Run *run)
-{
-    return ingot_tensors_create(run->program->signature.states,
-                                run->program->signature.state_count);
-}
-
-static void load_state(const Run *run, const char *path)
-{
-    const File file = ingot_file_load(path);
-    const Tensors stored = ingot_safetensors_read(&file);
-    const Tensors states = create_states(run);
-
-    for (int i = 0; i < stored.count; i++)
-        if (find_tensor(states, stored.items[i].type.name) < 0)
-            die("'%s' in %s is not a state of this program", stored.items[i].type.name, path);
-    for (int i = 0; i < states.count; i++) {
-        const int found = find_tensor(stored, states.items[i].type.name);
-
-        if (found < 0)
-            die("%s lacks the state '%s'", path, states.items[i].type.name);
-        ingot_tensor_assign(&states.items[i], &stored.items[found], path, false);
-        require(run, ingot_set_state(run->model, i, states.items[i].data));
-    }
-}
-
-static void save_state(const Run *run, const char *path)
-{
-    const Tensors states = create_states(run);
-
-    for (int i = 0; i < states.count; i++)
-        require(run, ingot_get_state(run->model, i, states.items[i].data));
-    ingot_safetensors_write(path, states);
-}
-
 /* Running. */
 
 static void show_progress(void *context, uint64_t done_bytes, uint64_t total_bytes)
@@ -355,24 +238,24 @@ static void run_entry(Run *run, const Arguments *args, const ingot_options *opti
         ingot_tensors_create(e->output_count ? e->ports + e->input_count : NULL, e->output_count);
     run->given = allocate(e->input_count * sizeof *run->given);
     for (int i = 0; i < args->input_count; i++)
-        read_input(run, args->inputs[i]);
+        ingot_input_read(run, args->inputs[i]);
     require(run, ingot_create(run->program, options, &run->model));
     if (given[LOAD_STATE])
-        load_state(run, given[LOAD_STATE]);
+        ingot_state_load(run, given[LOAD_STATE]);
     if (given[BENCH])
         bench(run);
     if (profiles)
         profile(run, given[TRACE]);
     if (!calls)
         return;
-    require_inputs(run);
+    ingot_inputs_require(run);
     call(run, repeats);
     if (given[OUTPUT])
         ingot_safetensors_write(given[OUTPUT], run->outputs);
     for (int i = 0; !given[OUTPUT] && i < run->outputs.count; i++)
         ingot_tensor_print(&run->outputs.items[i]);
     if (given[SAVE_STATE])
-        save_state(run, given[SAVE_STATE]);
+        ingot_state_save(run, given[SAVE_STATE]);
     if (given[RECORD_EXPERTS])
         ingot_record_experts(run, given[RECORD_EXPERTS]);
     ingot_report_experts(run);

@@ -77,6 +77,12 @@ typedef struct {
 
 void require(const Run *run, ingot_status status); /* ends the run unless it is INGOT_OK */
 
+/* runner_inputs.c. `text` is a value of --input. */
+void ingot_input_read(Run *run, const char *text);
+void ingot_inputs_require(const Run *run); /* ends the run unless all are given */
+void ingot_state_load(const Run *run, const char *path);
+void ingot_state_save(const Run *run, const char *path);
+
 /* runner_describe.c. `stats` is NULL if no instance could be made. */
 void describe(const ingot_program *p, const ingot_statistics *stats, bool json);
 

@@ -26,7 +26,8 @@ char *arena_vformat(Arena *a, const char *format, va_list args) PRINTF_LIKE(2, 0
 #define arena_array(a, Type, count) ((Type *)arena_alloc((a), (size_t)(count), sizeof(Type)))
 #define arena_new(a, Type) arena_array(a, Type, 1)
 
-/* A growable array, empty when zeroed. A push may move the items. */
+/* A growable array, empty when zeroed. A push may move the items, though the old ones stay
+ * readable. A copy of a list shares its items, so only one of the two may be pushed to. */
 #define List(Type)                                                                                 \
     struct {                                                                                       \
         Type *items;                                                                               \

@@ -1,9 +1,10 @@
-/* Element types, and single values of them. */
+/* Element types, and single values of them. Memory is little-endian. */
 #ifndef INGOT_BASE_DTYPE_H
 #define INGOT_BASE_DTYPE_H
 
 #include "base/arena.h"
 
+/* The predicates below, and the runtime's ingot_dtype, rely on this order. */
 typedef enum {
     DT_NONE,
     DT_BOOL,

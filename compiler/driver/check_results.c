@@ -11,7 +11,7 @@ enum { NOISY_RUNS = 12, NOISE_UNITS = 4, NOISE_MARGIN = 4, NOISE_BLOCK = 1024 };
 typedef struct {
     const Call *call;
     int number; /* from 1; 0 has no noise */
-} Trial;
+} ReferenceRun;
 
 void check_load_given(const Call *call, const Node *n, Scalar *value)
 {
@@ -43,14 +43,14 @@ static DType kept_type(const Call *call, DType t)
     return t == DT_F32 ? call->checker->compilation->options.storage : t;
 }
 
-static void add_noise(const Trial *trial, const Node *n, Scalar *value)
+static void add_noise(const ReferenceRun *run, const Node *n, Scalar *value)
 {
-    if (!trial->number || !dtype_is_float(n->dtype))
+    if (!run->number || !dtype_is_float(n->dtype))
         return;
 
     const uint64_t stream =
-        random_stream((uint64_t)n->id * (NOISY_RUNS + 1) + (uint64_t)trial->number, "noise");
-    const double size = NOISE_UNITS * bounds_unit(kept_type(trial->call, n->dtype));
+        random_stream((uint64_t)n->id * (NOISY_RUNS + 1) + (uint64_t)run->number, "noise");
+    const double size = NOISE_UNITS * bounds_unit(kept_type(run->call, n->dtype));
     const int64_t count = node_count(n);
     float noise[NOISE_BLOCK];
 
@@ -63,10 +63,10 @@ static void add_noise(const Trial *trial, const Node *n, Scalar *value)
 
 static void load(void *context, const Node *n, Scalar *value)
 {
-    const Trial *trial = context;
+    const ReferenceRun *run = context;
 
-    check_load_given(trial->call, n, value);
-    add_noise(trial, n, value);
+    check_load_given(run->call, n, value);
+    add_noise(run, n, value);
 }
 
 /* f32 has a narrower range than the reference's f64. */
@@ -88,10 +88,10 @@ static bool step(void *context, const Node *n, const Scalar *const *operands, Sc
     return sound;
 }
 
-static Scalar **run_trial(Arena *a, Trial trial, const Node **fault)
+static Scalar **run_reference(Arena *a, ReferenceRun run, const Node **fault)
 {
-    const NodeList roots = trial.call->roots;
-    Evaluator e = {.load = load, .step = step, .context = &trial};
+    const NodeList roots = run.call->roots;
+    Evaluator e = {.load = load, .step = step, .context = &run};
     Scalar **values = arena_array(a, Scalar *, roots.count);
 
     evaluate(a, &e, roots.items, roots.count, values);
@@ -112,7 +112,7 @@ const Node *check_expect(Call *call)
     for (int i = 0; i < written.count; i++)
         if (written.items[i]->entry == call->entry)
             list_push(call->arena, &call->roots, written.items[i]);
-    call->expected = run_trial(call->arena, (Trial){call, 0}, &fault);
+    call->expected = run_reference(call->arena, (ReferenceRun){call, 0}, &fault);
     return fault;
 }
 
@@ -148,7 +148,7 @@ static void widen_limits(const Call *call, int number, double *limits)
 {
     Arena *a = arena_create();
     const Node *fault;
-    Scalar **noisy = run_trial(a, (Trial){call, number}, &fault);
+    Scalar **noisy = run_reference(a, (ReferenceRun){call, number}, &fault);
 
     for (int i = 0; i < call->roots.count; i++) {
         const Node *root = call->roots.items[i];

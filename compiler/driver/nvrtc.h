@@ -20,6 +20,7 @@ typedef struct {
 
 /* Loads NVRTC, or says how to get it. */
 void nvrtc_require(Arena *a);
+void *nvrtc_open_library(Arena *a); /* its first step, which gives a handle from dlopen */
 
 /* Takes the image from the cache, or adds a job that compiles it. */
 Image *nvrtc_compile(Jobs *jobs, const Kernel *k, const Machine *m, const Solution *s);

@@ -126,29 +126,29 @@ typedef struct {
     SymbolList carried;
     SymbolList *rows; /* of each stacked output */
     int stacked_count;
-} Progress;
+} Unrolling;
 
-static Progress start_trips(Translator *t, const Call *c, int first, int end, int body_outputs)
+static Unrolling start_trips(Translator *t, const Call *c, int first, int end, int body_outputs)
 {
-    Progress p = {0};
+    Unrolling u = {0};
 
     for (int i = first; i < end; i++)
-        list_push(t->arena, &p.carried, given_input(c, i));
-    p.stacked_count = body_outputs - p.carried.count;
-    if (p.stacked_count < 0)
+        list_push(t->arena, &u.carried, given_input(c, i));
+    u.stacked_count = body_outputs - u.carried.count;
+    if (u.stacked_count < 0)
         fail("its body has too few outputs");
-    p.rows = arena_array(t->arena, SymbolList, p.stacked_count);
-    return p;
+    u.rows = arena_array(t->arena, SymbolList, u.stacked_count);
+    return u;
 }
 
 /* Unless `going` is NULL, the trip counts only where it holds. */
-static void finish_trip(Translator *t, Progress *p, Symbol *const *results, Symbol *going)
+static void finish_trip(Translator *t, Unrolling *u, Symbol *const *results, Symbol *going)
 {
-    for (int i = 0; i < p->carried.count; i++)
-        p->carried.items[i] =
-            going ? choose(t, "carried", going, results[i], p->carried.items[i]) : results[i];
-    for (int i = 0; i < p->stacked_count; i++)
-        list_push(t->arena, &p->rows[i], results[p->carried.count + i]);
+    for (int i = 0; i < u->carried.count; i++)
+        u->carried.items[i] =
+            going ? choose(t, "carried", going, results[i], u->carried.items[i]) : results[i];
+    for (int i = 0; i < u->stacked_count; i++)
+        list_push(t->arena, &u->rows[i], results[u->carried.count + i]);
 }
 
 static int64_t listed(const Call *c, const char *name, int index)
@@ -158,13 +158,13 @@ static int64_t listed(const Call *c, const char *name, int index)
     return v && (size_t)index < v->n_integers ? v->integers[index] : 0;
 }
 
-static SymbolList finish_trips(Translator *t, const Call *c, Progress p)
+static SymbolList finish_trips(Translator *t, const Call *c, Unrolling u)
 {
-    SymbolList results = p.carried;
+    SymbolList results = u.carried;
 
-    for (int i = 0; i < p.stacked_count && results.count < c->output_count; i++)
+    for (int i = 0; i < u.stacked_count && results.count < c->output_count; i++)
         list_push(t->arena, &results,
-                  stacked(t, c->node->outputs[results.count], p.rows[i],
+                  stacked(t, c->node->outputs[results.count], u.rows[i],
                           listed(c, "scan_output_axes", i),
                           listed(c, "scan_output_directions", i)));
     return results;
@@ -176,7 +176,7 @@ SymbolList translate_loop(Translator *t, const Call *c)
     Symbol *limit = c->inputs.count > 0 ? c->inputs.items[0] : NULL;
     const bool conditional = c->inputs.count > 1 && c->inputs.items[1];
     Symbol *going = conditional ? c->inputs.items[1] : number(t, DT_BOOL, true);
-    Progress p = start_trips(t, c, 2, c->inputs.count, (int)body->n_outputs - 1);
+    Unrolling u = start_trips(t, c, 2, c->inputs.count, (int)body->n_outputs - 1);
 
     if (limit && !is_known(t, limit))
         fail("its number of trips depends on data");
@@ -188,21 +188,21 @@ SymbolList translate_loop(Translator *t, const Call *c)
 
         if (known && !settled(t, going))
             break;
-        if (!known && (p.stacked_count || trips > MAX_TRIPS))
+        if (!known && (u.stacked_count || trips > MAX_TRIPS))
             fail("its number of trips depends on data");
         if (trip == MAX_TRIPS)
             fail("it makes more than %d trips, and loops are unrolled", MAX_TRIPS);
         list_push(t->arena, &inputs, number(t, DT_I64, trip));
         list_push(t->arena, &inputs, going);
-        for (int i = 0; i < p.carried.count; i++)
-            list_push(t->arena, &inputs, p.carried.items[i]);
+        for (int i = 0; i < u.carried.count; i++)
+            list_push(t->arena, &inputs, u.carried.items[i]);
 
         const SymbolList results = all_usable(t, run_graph(t, c, body, inputs));
-        finish_trip(t, &p, results.items + 1, known ? NULL : going);
+        finish_trip(t, &u, results.items + 1, known ? NULL : going);
         if (conditional)
             going = known ? results.items[0] : choose(t, "going", going, results.items[0], going);
     }
-    return finish_trips(t, c, p);
+    return finish_trips(t, c, u);
 }
 
 static int64_t scan_length(Translator *t, Symbol *x, int64_t axis)
@@ -224,7 +224,7 @@ SymbolList translate_scan(Translator *t, const Call *c)
 
     const int first = c->inputs.count - (int)scanned->integer;
     const int64_t trips = scan_length(t, given_input(c, first), listed(c, "scan_input_axes", 0));
-    Progress p = start_trips(t, c, 0, first, (int)body->n_outputs);
+    Unrolling u = start_trips(t, c, 0, first, (int)body->n_outputs);
     for (int i = 1; i < scanned->integer; i++)
         if (scan_length(t, given_input(c, first + i), listed(c, "scan_input_axes", i)) != trips)
             fail("its inputs differ in length");
@@ -232,7 +232,7 @@ SymbolList translate_scan(Translator *t, const Call *c)
         SymbolList inputs = {0};
 
         for (int i = 0; i < first; i++)
-            list_push(t->arena, &inputs, p.carried.items[i]);
+            list_push(t->arena, &inputs, u.carried.items[i]);
         for (int i = 0; i < scanned->integer; i++) {
             Symbol *x = c->inputs.items[first + i];
             const int64_t at = listed(c, "scan_input_directions", i) ? trips - 1 - trip : trip;
@@ -241,7 +241,7 @@ SymbolList translate_scan(Translator *t, const Call *c)
 
             list_push(t->arena, &inputs, symbol_compute(t, "row", SYMBOLS(x), row));
         }
-        finish_trip(t, &p, all_usable(t, run_graph(t, c, body, inputs)).items, NULL);
+        finish_trip(t, &u, all_usable(t, run_graph(t, c, body, inputs)).items, NULL);
     }
-    return finish_trips(t, c, p);
+    return finish_trips(t, c, u);
 }

@@ -1,0 +1,126 @@
+/* Seeded inputs. An integer's range comes from what the graph does with it. */
+#include "driver/inputs.h"
+
+#include "weights/random.h"
+
+#include <math.h>
+
+enum { PLAIN_LIMIT = 100, MODEST_LIMIT = 5 };
+
+/* What the graph does with an integer. */
+typedef struct {
+    int64_t limit; /* as an index or a length it must stay below this; 0 if it is neither */
+    bool is_length, is_mask;
+} Use;
+
+static void merge_use(Use *use, Use other)
+{
+    if (other.limit && (!use->limit || other.limit < use->limit))
+        use->limit = other.limit;
+    use->is_length |= other.is_length;
+    use->is_mask |= other.is_mask;
+}
+
+static Use compared_with(const Node *other, Fn fn)
+{
+    while (ops[other->op].is_view || node_is_map(other, FN_CAST))
+        other = other->inputs[0];
+    if (other->op == OP_IOTA)
+        return (Use){.limit = other->shape.dims[other->attrs.axis] + (fn == FN_LT || fn == FN_LE),
+                     .is_length = fn == FN_LT || fn == FN_LE};
+    return (Use){.is_mask = other->op == OP_FILL && (fn == FN_EQ || fn == FN_NE)};
+}
+
+/* The use that `n`, whose own is `passed`, makes of an operand. */
+static Use use_of_operand(const Node *n, int operand, Use passed)
+{
+    const int first_index = n->op == OP_SCATTER ? SCATTER_INDICES : 1;
+
+    switch (n->op) {
+    case OP_GATHER:
+    case OP_SCATTER:
+        if (operand >= first_index)
+            return (Use){.limit = n->inputs[0]->shape.dims[operand - first_index]};
+        return passed;
+    case OP_ROUTED:
+        return (Use){.limit = operand == 2 ? n->inputs[1]->shape.dims[0] : 0};
+    case OP_ATTENTION:
+        return (Use){.limit = n->inputs[ATTENTION_K]->shape.dims[1] + 1, .is_length = true};
+    case OP_MAP:
+        if (fns[n->attrs.fn].compares)
+            return compared_with(n->inputs[1 - operand], n->attrs.fn);
+        if (n->attrs.fn == FN_CAST && !dtype_is_integer(n->dtype))
+            return (Use){.is_mask = true};
+        return passed;
+    default:
+        return passed;
+    }
+}
+
+static void pass_use(Use *by_node, const Node *n, int operand)
+{
+    const Node *x = n->inputs[operand];
+    const Use use = use_of_operand(n, operand, by_node[n->id]);
+
+    if (x && dtype_is_integer(x->dtype))
+        merge_use(&by_node[x->id], use);
+}
+
+/* By input. Uses flow backward from where integers are consumed. */
+static Use *find_uses(Arena *a, const Graph *g, int entry)
+{
+    Use *by_node = arena_array(a, Use, g->node_total);
+    Use *by_input = arena_array(a, Use, g->entries.items[entry].inputs.count);
+
+    for (int i = g->nodes.count - 1; i >= 0; i--) {
+        const Node *n = g->nodes.items[i];
+
+        if (n->entry != entry)
+            continue;
+        if (n->op == OP_INPUT)
+            by_input[n->attrs.port.index] = by_node[n->id];
+        for (int j = 0; j < n->input_count; j++)
+            pass_use(by_node, n, j);
+    }
+    return by_input;
+}
+
+/* An element, from a number in [0, 1). */
+static double draw_element(DType t, Use use, int attempt, double uniform)
+{
+    if (dtype_is_float(t))
+        return attempt ? uniform : 4 * uniform - 2;
+    if (attempt >= 2)
+        return attempt == 2;
+    if (t == DT_BOOL || (use.is_mask && !use.limit))
+        return uniform < 0.75;
+
+    const int64_t wanted = use.limit ? use.limit : attempt ? MODEST_LIMIT : PLAIN_LIMIT;
+    const double limit = fmin((double)wanted, scalar_number(t, dtype_highest(t)));
+    const double least = (attempt || use.is_length) && limit > 1;
+    return floor(least + uniform * (limit - least));
+}
+
+Tensor *inputs_random(Arena *a, const Graph *g, int entry, uint64_t seed, int attempt)
+{
+    const PortList *ports = &g->entries.items[entry].inputs;
+    Tensor *inputs = arena_array(a, Tensor, ports->count);
+    Arena *scratch = arena_create();
+    const Use *uses = find_uses(scratch, g, entry);
+
+    for (int i = 0; i < ports->count; i++) {
+        const Port *port = &ports->items[i];
+        const int64_t count = shape_count(port->shape);
+        const char *stream = arena_format(scratch, "input %d %s", entry, port->name);
+        float *uniform = arena_array(scratch, float, count);
+
+        inputs[i] = tensor_create(a, port->dtype, port->shape);
+        random_uniform(random_stream(seed, stream), 0, count, 0, 1, uniform);
+        for (int64_t j = 0; j < count; j++)
+            scalar_store(
+                port->dtype, inputs[i].data, j,
+                scalar_of(port->dtype, draw_element(port->dtype, uses[i], attempt, uniform[j])));
+    }
+    arena_free(scratch);
+    return inputs;
+}
