@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytest
 
 from harness import INGOT, execute, save_tensors
 
@@ -42,6 +43,30 @@ def test_overflow_names_the_weight_and_writes_nothing(compiler):
     )
     assert "weight 'table' holds 100000, which is too large for f16" in result.stderr
     assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        "pad(w, [[0, 0], [0, 8]], N)",
+        "concat([w, full([256, 8], N)], 1)",
+        "concat([w, f32(iota([256, 8], 1) == 7) * N], 1)",
+    ],
+)
+def test_a_constant_joined_to_a_weight_cannot_overflow_either(compiler, joined):
+    source = f"""
+    dim N = 1.0
+    entry run(x: f32[16, 256]) -> (y) {{
+        w = param(weights.w, [256, 256])
+        return x @ {joined}
+    }}
+    """
+    flags = ("--dtype", "f16", "-o", compiler.fresh("model.weights"))
+    message = compiler.command("weights", source, *flags, "-DN=100000.0", status=1).stderr
+    assert "weight 'w' leads to 100000, which is too large for f16" in message
+
+    data = prepare(compiler, source, "--dtype", "f16", "-DN=60000.0")
+    assert np.frombuffer(data[HEADER_BYTES:], np.float16).max() == 60000
 
 
 def test_random_weights_follow_the_seed_alone(compiler):

@@ -65,8 +65,7 @@ static void settle_overflows(const Pull *p, DType from, const void *elements)
     }
 }
 
-/* Answers a request with `elements`, which have type `from`. */
-static void pull_deliver(const Pull *p, DType from, const void *elements)
+void pull_deliver(const Pull *p, DType from, const void *elements)
 {
     convert_elements(from, elements, p->type, p->out, p->count);
     if (from != p->type && dtype_is_float(from) && dtype_is_half(p->type) &&

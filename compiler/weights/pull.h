@@ -36,6 +36,10 @@ static inline char *pull_place(const Pull *p, int64_t index)
     return p->out + (index - p->first) * dtype_bytes(p->type);
 }
 
+/* Answers a request with `elements`, which have type `from`. If the node comes from a weight, one
+ * that the wanted type cannot hold is an error, unless it is at MASK_LEVEL. */
+void pull_deliver(const Pull *p, DType from, const void *elements);
+
 /* Operators that only move elements, and pass the wanted type on to their operands. */
 void pull_view(const Pull *p);
 void pull_pad(const Pull *p);

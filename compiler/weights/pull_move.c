@@ -176,6 +176,20 @@ void pull_view(const Pull *p)
     }
 }
 
+/* A constant that joins a weight is narrowed by the weight's rules. */
+static void read_part(const Pull *p, const Node *part, int64_t first, int64_t count, void *out)
+{
+    if (part->from_weight || !p->node->from_weight || !dtype_is_half(p->type)) {
+        recipe_read(p->recipes, part, first, count, p->type, out);
+        return;
+    }
+
+    void *elements = pull_buffer(count, part->dtype);
+    recipe_read(p->recipes, part, first, count, part->dtype, elements);
+    pull_deliver(&(Pull){p->recipes, p->node, 0, count, p->type, out}, part->dtype, elements);
+    free(elements);
+}
+
 /* Copies what the range holds of an operand that lies from `start` along `axis`. That is one range
  * of the operand, in a run for each slab. */
 static void pull_part(const Pull *p, const Node *part, int axis, int64_t start)
@@ -189,13 +203,13 @@ static void pull_part(const Pull *p, const Node *part, int axis, int64_t start)
     if (first == end)
         return;
     if (first / run == (end - 1) / run) {
-        recipe_read(p->recipes, part, first, end - first, p->type,
-                    pull_place(p, first / run * slab + offset + first % run));
+        read_part(p, part, first, end - first,
+                  pull_place(p, first / run * slab + offset + first % run));
         return;
     }
 
     char *buffer = pull_buffer(end - first, p->type);
-    recipe_read(p->recipes, part, first, end - first, p->type, buffer);
+    read_part(p, part, first, end - first, buffer);
     for (int64_t at = first, count; at < end; at += count) {
         count = min64(run - at % run, end - at);
         memcpy(pull_place(p, at / run * slab + offset + at % run), buffer + (at - first) * bytes,
@@ -207,8 +221,11 @@ static void pull_part(const Pull *p, const Node *part, int axis, int64_t start)
 void pull_pad(const Pull *p)
 {
     const Node *n = p->node;
+    Scalar stored; /* room for one element of any type */
 
-    fill_elements(p->type, p->out, p->count, scalar_cast(n->dtype, p->type, n->attrs.pad.value));
+    pull_deliver(&(Pull){p->recipes, n, 0, 1, p->type, (char *)&stored}, scalar_type(n->dtype),
+                 &n->attrs.pad.value);
+    fill_elements(p->type, p->out, p->count, scalar_load(p->type, &stored, 0));
     pull_part(p, n->inputs[0], n->attrs.pad.axis, n->attrs.pad.before);
 }
 
