@@ -244,9 +244,8 @@ SymbolList translate_operator(Translator *t, const Call *c, const Ast *function)
         return results;
     }
 
-    const Symbol *like = is_cast(function) && c->inputs.count > 1 ? c->inputs.items[1] : NULL;
-    if (like && like->bits)
-        fail("a cast to integers of %d bits is not supported", like->bits);
+    if (is_cast(function) && c->inputs.count == 2 && c->inputs.items[1]->bits)
+        fail("a cast to integers of %d bits is not supported", c->inputs.items[1]->bits);
 
     const char *infix = spell_infix(t, c, function);
     results = statement_add(t, (const char *const *)c->node->outputs, c->output_count, c->inputs,
