@@ -39,7 +39,7 @@ ADDED_FLAGS = {
 }
 
 # The reader of these has an emulated GPU.
-WITH_GPU = {"docs/placement.md", "docs/testing.md", "docs/tuning.md", "tune"}
+WITH_GPU = {"docs/placement.md", "docs/testing.md", "docs/tuning.md", "build", "tune"}
 
 # Without one of these tools, the blocks that use it are left out and the test counts as skipped.
 OPTIONAL = {"aarch64-linux-gnu-gcc", "dot", "git"}
