@@ -11,6 +11,11 @@ typedef struct {
     bool early; /* a weight at a fixed address */
 } Fetch;
 
+typedef struct {
+    const char *type;
+    bool early;
+} Member;
+
 /* A body, and what it fetches. The segments of an epilogue share the members. */
 typedef struct {
     const Body *body;
@@ -23,8 +28,8 @@ typedef struct {
 typedef struct {
     Writer *w;
     const Kernel *kernel;
-    const char *name;
-    List(const char *) members; /* their types */
+    const char *name; /* what the structures' names start with */
+    List(Member) members;
     List(Part) parts;
     ExprList row_values; /* of an epilogue */
 } Inputs;
@@ -56,10 +61,10 @@ static void add_fetch(Inputs *in, Part *part, const Expr *x)
     int member = 0;
 
     while (member < in->members.count &&
-           (strcmp(in->members.items[member], type) != 0 || part_uses(part, member)))
+           (strcmp(in->members.items[member].type, type) != 0 || in->members.items[member].early != early || part_uses(part, member)))
         member++;
     if (member == in->members.count)
-        list_push(a, &in->members, type);
+        list_push(a, &in->members, (Member){type, early});
     list_push(a, &part->fetches, (Fetch){x, member, early});
 }
 
@@ -182,9 +187,9 @@ static void emit_phase(const Inputs *in, const Part *part, Phase phase)
 static void emit_function(const Inputs *in, Phase phase)
 {
     static const char *const signatures[] = {
-        "void load_weights(%s &in, Index row, Index chunk)",
-        "void load_inputs(%s &in, Index row, Index chunk)",
-        "void finish(const %s &in, Index row, Index chunk, const Accumulator *acc, Context "
+        "void load_weights(%sWeights &in, Index row, Index chunk)",
+        "void load_inputs(%sInputs &in, Index row, Index chunk)",
+        "void finish(const %sInputs &in, Index row, Index chunk, const Accumulator *acc, Context "
         "&context)",
         "void store_strips(Index row, Index chunk, const float *sums)",
     };
@@ -207,13 +212,21 @@ static void emit_function(const Inputs *in, Phase phase)
     emit_close(w, "");
 }
 
+static void emit_members(const Inputs *in, bool early)
+{
+    for (int i = 0; i < in->members.count; i++)
+        if (in->members.items[i].early == early)
+            emit_line(in->w, "%s v%d;", in->members.items[i].type, i);
+    emit_close(in->w, ";");
+}
+
 static void emit_inputs(const Inputs *in)
 {
     emit_blank(in->w);
-    emit_open(in->w, "struct %s", in->name);
-    for (int i = 0; i < in->members.count; i++)
-        emit_line(in->w, "%s v%d;", in->members.items[i], i);
-    emit_close(in->w, ";");
+    emit_open(in->w, "struct %sWeights", in->name);
+    emit_members(in, true);
+    emit_open(in->w, "struct %sInputs : %sWeights", in->name, in->name);
+    emit_members(in, false);
     emit_function(in, LOAD_WEIGHTS);
     emit_function(in, LOAD_INPUTS);
 }
@@ -236,7 +249,7 @@ void cuda_emit_epilogue(Writer *w, const Kernel *k, bool staged)
     const Product *product = &k->product;
     Inputs in = {.w = w,
                  .kernel = k,
-                 .name = "EpilogueInputs",
+                 .name = "Epilogue",
                  .row_values = product_row_values(w->arena, product)};
 
     for (int i = 0; i < product->segments.count; i++) {
@@ -297,7 +310,7 @@ static void emit_row_results(const Inputs *in, Printer *p, bool prologue)
 void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body)
 {
     const bool prologue = k->kind == KERNEL_PRODUCT;
-    Inputs in = {.w = w, .kernel = k, .name = "RowInputs"};
+    Inputs in = {.w = w, .kernel = k, .name = "Row"};
     int per_row = 0;
 
     emit_blank(w);

@@ -62,7 +62,34 @@ struct EpilogueContext {
     }
 };
 
-// Eight columns of one row, from a multiple of 8. Rows and columns past the ends are ignored.
+// Calls f(part, row, chunk) for the chunks in eight columns of one row, from a multiple of 8. Rows
+// and columns past the ends have none.
+template <class K, class Index, class F>
+INGOT_DEVICE void each_part(Index batch, Index row, Index column, F f)
+{
+#pragma unroll
+    for (int part = 0; part < 8 / K::chunk_width; part++) {
+        const Index chunk = column / K::chunk_width + part;
+        if (row < K::m && chunk < K::n / K::chunk_width)
+            f(part, batch * K::m + row, chunk);
+    }
+}
+
+// The weights for eight columns of one row.
+template <class K>
+struct EpilogueWeights {
+    using Index = typename K::Index;
+
+    typename K::EpilogueWeights parts[8 / K::chunk_width];
+
+    INGOT_DEVICE void load(const K &k, Index batch, Index row, Index column)
+    {
+        each_part<K>(batch, row, column,
+                     [&](int part, Index r, Index chunk) { k.load_weights(parts[part], r, chunk); });
+    }
+};
+
+// Eight columns of one row.
 template <class K>
 class Epilogue
 {
@@ -72,27 +99,23 @@ class Epilogue
 
     typename K::EpilogueInputs inputs[parts];
 
-    template <class F>
-    static INGOT_DEVICE void each_part(Index batch, Index row, Index column, F f)
-    {
-#pragma unroll
-        for (int part = 0; part < parts; part++) {
-            const Index chunk = column / width + part;
-            if (row < K::m && chunk < K::n / width)
-                f(part, batch * K::m + row, chunk);
-        }
-    }
-
   public:
     INGOT_DEVICE void load_weights(const K &k, Index batch, Index row, Index column)
     {
-        each_part(batch, row, column,
+        each_part<K>(batch, row, column,
                   [&](int part, Index r, Index chunk) { k.load_weights(inputs[part], r, chunk); });
+    }
+
+    INGOT_DEVICE void take_weights(const EpilogueWeights<K> &weights)
+    {
+#pragma unroll
+        for (int part = 0; part < parts; part++)
+            static_cast<typename K::EpilogueWeights &>(inputs[part]) = weights.parts[part];
     }
 
     INGOT_DEVICE void load_inputs(const K &k, Index batch, Index row, Index column)
     {
-        each_part(batch, row, column,
+        each_part<K>(batch, row, column,
                   [&](int part, Index r, Index chunk) { k.load_inputs(inputs[part], r, chunk); });
     }
 
@@ -100,7 +123,7 @@ class Epilogue
     INGOT_DEVICE void finish(const K &k, Index batch, Index row, Index column, const Sums &acc,
                              EpilogueContext<K> &context) const
     {
-        each_part(batch, row, column, [&](int part, Index r, Index chunk) {
+        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
             k.finish(inputs[part], r, chunk, acc + part * width, context);
         });
     }

@@ -9,12 +9,12 @@
 //   permuted      the rows of `b` are so ordered that a thread's sums are neighbouring columns
 //   backwards     tiles go from the last, whose rows of `a` the kernel before has left in L2
 //   lookahead     the epilogue loads this many strips of 32 columns ahead
+//   tabled        its weights wait in shared memory instead
 //   staged        results leave by TMA, through a ring of this many strips; 0 stores them directly
 //   cut_1, cut_2  columns where the epilogue changes, or n; each stretch gets its own code
 #pragma once
 
 #include "register_epilogue.cuh"
-#include "row_ring.cuh"
 
 template <class K, class Feeder>
 class PersistentProduct
@@ -78,17 +78,16 @@ class PersistentProduct
         const int last = multiply(sums, top);
         if (K::alternate && index + Ring::teams < Ring::tiles)
             barrier_arrive(2 - group, 256);
-        if constexpr (RowRing<K>::used)
-            RowRing<K>::read(index / Ring::teams,
-                             [&](const RowValues<K> *table) { epilogue.take_rows(table + top); });
-        else
-            epilogue.compute_rows();
+
+        const auto &table = EpilogueRing<K>::acquire(index / Ring::teams);
+        epilogue.find_row_values(table.rows + top);
         wgmma_wait<0>();
         release(last);
 #pragma unroll
         for (int band = 0; band < bands; band++)
             keep(sums[band]);
-        epilogue.finish(sums);
+        epilogue.finish(sums, table.columns);
+        EpilogueRing<K>::release(index / Ring::teams);
     }
 
     INGOT_DEVICE void consume(int group)
@@ -120,7 +119,7 @@ class PersistentProduct
             mbarrier_init(ring.empty(threadIdx.x), 4 * sharers * K::pair);
             mbarrier_init_fence();
         }
-        RowRing<K>::set_up(128 * sharers);
+        EpilogueRing<K>::set_up(128 * sharers);
         if (threadIdx.x == 128 * K::warpgroups)
             Feeder(k).prefetch_maps();
         __syncthreads();
@@ -137,7 +136,7 @@ class PersistentProduct
     {
         // A thread starts with 128 registers in two blocks of 256, or 168 in one of 384.
         constexpr int pool = K::warpgroups == 1 ? 2 * 128 : 3 * 168;
-        constexpr int feeding = RowRing<K>::used ? 40 : Feeder::registers;
+        constexpr int feeding = EpilogueRing<K>::used ? 40 : Feeder::registers;
         const int warp = shuffle(int(threadIdx.x / 32), 0);
 
         grid_trigger();
@@ -145,8 +144,8 @@ class PersistentProduct
         if (warp / 4 == K::warpgroups) {
             registers_shrink<feeding>();
             Feeder(k).run(warp % 4);
-            if (RowRing<K>::used && warp % 4)
-                RowRing<K>::write(k, threadIdx.x % 128 - 32);
+            if (EpilogueRing<K>::used && warp % 4)
+                EpilogueRing<K>::write(k, threadIdx.x % 128 - 32);
         } else {
             registers_grow<(pool - feeding) / K::warpgroups>();
             consume(warp / 4);

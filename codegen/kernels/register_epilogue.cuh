@@ -1,6 +1,7 @@
 // A product's epilogue on wgmma's sums where they are, with no trip through shared memory.
 #pragma once
 
+#include "epilogue_ring.cuh"
 #include "strip_store.cuh"
 
 // For one warpgroup's `bands` x 64 rows. The tile lies within the columns [first, end), unless it
@@ -47,7 +48,7 @@ class RegisterEpilogue
             return whole_rows ? row_of(r) : min(row_of(r), Index(K::m - 1));
         };
 #pragma unroll
-        for (int r = 0; r < rows; r++) {
+        for (int r = 0; r < rows && !K::tabled; r++) {
             if (r == 0 || K::weights_by_row)
                 units[strip][r].load_weights(k, batch, inside_row(y(r)), inside_column(x));
             else
@@ -112,24 +113,28 @@ class RegisterEpilogue
             load(strip);
     }
 
-    INGOT_DEVICE void take_rows(const RowValues<K> *table)
+    // `table` starts at the warpgroup's first row.
+    INGOT_DEVICE void find_row_values(const RowValues<K> *table)
     {
 #pragma unroll
-        for (int r = 0; r < rows; r++)
-            row_values[r] = table[own_row() + row_of(r) - row];
+        for (int r = 0; r < rows && K::row_values; r++) {
+            if constexpr (EpilogueRing<K>::used)
+                row_values[r] = table[own_row() + row_of(r) - row];
+            else
+                row_values[r].compute(k, batch, row_of(r));
+        }
     }
 
-    INGOT_DEVICE void compute_rows()
-    {
-#pragma unroll
-        for (int r = 0; r < rows; r++)
-            row_values[r].compute(k, batch, row_of(r));
-    }
-
-    INGOT_DEVICE void finish(const Sums &sums)
+    INGOT_DEVICE void finish(const Sums &sums, const EpilogueWeights<K> *table)
     {
 #pragma unroll
         for (int strip = 0; strip < strips; strip++) {
+            if constexpr (K::tabled) {
+                const EpilogueWeights<K> weights = table[4 * strip + threadIdx.x % 4];
+#pragma unroll
+                for (int r = 0; r < rows; r++)
+                    units[strip][r].take_weights(weights);
+            }
             if constexpr (K::staged > 0)
                 store.open();
 #pragma unroll

@@ -221,6 +221,15 @@ static int count_hosts(const Folding *f, const Node *n)
     return count;
 }
 
+/* Whether `x` lives on beside its norm, as a residual stream does. */
+static bool is_added_to(const Folding *f, const Node *x)
+{
+    for (int i = 0; i < f->users[x->id].count; i++)
+        if (node_is_map(f->users[x->id].items[i], FN_ADD))
+            return true;
+    return false;
+}
+
 /* ---- Restating it. ---- */
 
 /* The sum of each row, by way of sums of strips. */
@@ -321,6 +330,8 @@ static Fold *fold_norm(const Folding *f, const Norm *norm)
                                 row_length(g, norm->x));
 
     Node *z = minus(g, x->now, m.offset);
+    if (m.offset && !is_added_to(f, norm->x))
+        z = plus(g, x->sum.dynamic, minus(g, x->sum.vector, m.offset));
     m.total = sum_rows(g, z);
     m.squares = sum_rows(g, times(g, z, z));
 

@@ -11,7 +11,7 @@ enum {
     MAX_STAGES = 12,
 
     SPARE_REGISTERS = 204,  /* of a multiplying thread, for its sums and the epilogue's loads */
-    ROW_RING_REGISTERS = 8, /* that it gives up for row values */
+    TABLE_REGISTERS = 8, /* that it gives up for the warps that fill the tables of its epilogue */
     DECODER_REGISTERS = 24, /* that each multiplying thread gives up for quantized weights */
     PACKED_STAGES = 4,
     PREFETCH_BYTES = 12 << 20,
@@ -28,7 +28,7 @@ typedef struct {
     Crew crew;
     int pair, stages;
     int staged; /* strips */
-    bool resident;
+    bool resident, tabled;
 } Choice;
 
 static const Choice tiles[] = {
@@ -52,6 +52,7 @@ typedef struct {
     ExprList row_values;
     /* The epilogue's loads for eight columns, and its instructions for one element. */
     int weight_registers, input_registers, instructions;
+    int weight_bytes; /* at most, for eight columns of any segment */
     bool weights_by_row;
 } Problem;
 
@@ -86,8 +87,10 @@ static void weigh_segment(Arena *a, Problem *p, const Body *body)
         const bool weight = p->kernel->args.items[x->arg].constant && !x->operands[0]->loads;
         const bool by_row = x->vars & VAR_BIT(VAR_ROW);
         p->weights_by_row |= weight && by_row;
-        registers[weight] +=
-            (int)ceil_div((int64_t)lanes * dtype_bytes(x->via), 4) * (8 / p->product->chunk_width);
+
+        const int bytes = lanes * dtype_bytes(x->via), parts = 8 / p->product->chunk_width;
+        registers[weight] += (int)ceil_div(bytes, 4) * parts;
+        p->weight_bytes += weight ? (int)round_up(bytes, 16) * parts : 0;
     }
     p->input_registers = (int)max64(p->input_registers, registers[0]);
     p->weight_registers = (int)max64(p->weight_registers, registers[1]);
@@ -100,19 +103,34 @@ static int group_rows(const Choice *c)
     return c->crew == DIVIDED ? c->m / 2 : c->m;
 }
 
+static bool has_tables(const Problem *p, const Choice *c)
+{
+    return c->tabled || (p->row_values.count && !p->product->layout.bits);
+}
+
 /* The strips of the epilogue's loads that fit beside the sums. */
 static int lookahead(const Problem *p, const Choice *c)
 {
     const int rows = group_rows(c) / 32;
+    const int weights = (p->weights_by_row ? rows : 1) * p->weight_registers;
     const int given = p->product->layout.bits ? DECODER_REGISTERS
-                      : p->row_values.count   ? ROW_RING_REGISTERS * (c->crew == SINGLE ? 2 : 1)
+                      : has_tables(p, c)      ? TABLE_REGISTERS * (c->crew == SINGLE ? 2 : 1)
                                               : 0;
     const int spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) - given -
-                      rows * p->row_values.count - group_rows(c) * c->n / 128;
-    const int each =
-        rows * p->input_registers + (p->weights_by_row ? rows : 1) * p->weight_registers;
+                      rows * p->row_values.count - group_rows(c) * c->n / 128 -
+                      (c->tabled ? weights : 0);
+    const int each = rows * p->input_registers + (c->tabled ? 0 : weights);
 
     return (int)min64(spare / max64(each, 1), c->n / STRIP_WIDTH);
+}
+
+/* Weights go to a table if that lets the epilogue load further ahead. */
+static bool needs_table(const Problem *p, Choice c)
+{
+    const int without = lookahead(p, &c);
+
+    c.tabled = true;
+    return !p->product->layout.bits && !p->weights_by_row && lookahead(p, &c) > without;
 }
 
 /* The start of the `which`th segment after the first among those that start a tile, or else n. */
@@ -144,9 +162,9 @@ static bool prefetches(const Problem *p, const Choice *c)
            (!c->resident || tma_slabs(product) > c->stages);
 }
 
-/* Shared memory holds the ring of slabs with its barriers, the row values, and the staged strips.
+/* Shared memory holds the ring of slabs with its barriers, the epilogue's tables, and the staged strips.
  */
-static int64_t rows_at(const Problem *p, const Choice *c)
+static int64_t tables_at(const Problem *p, const Choice *c)
 {
     const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;
 
@@ -156,9 +174,11 @@ static int64_t rows_at(const Problem *p, const Choice *c)
 
 static int64_t staging_at(const Problem *p, const Choice *c)
 {
-    const int64_t tables = (int64_t)2 * c->m * p->row_values.count * (int64_t)sizeof(float);
+    const int64_t rows = round_up((int64_t)sizeof(float) * max64(c->m * p->row_values.count, 1), 16);
+    const int64_t columns = (int64_t)(c->tabled ? c->n / 8 : 1) * (p->weight_bytes + 16);
 
-    return round_up(rows_at(p, c) + (tables ? 32 + tables : 0), c->staged ? 128 : 1);
+    return round_up(tables_at(p, c) + (has_tables(p, c) ? 32 + 2 * (rows + columns) : 0),
+                    c->staged ? 128 : 1);
 }
 
 static int64_t shared_bytes(const Problem *p, const Choice *c)
@@ -242,10 +262,11 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     solution_set(a, s, "early_weights", product_weights_are_early(p->kernel));
     solution_set(a, s, "backwards", depth > product->n);
     solution_set(a, s, "lookahead", lookahead(p, c));
+    solution_set(a, s, "tabled", c->tabled);
     solution_set(a, s, "cut_1", cut(product, c, 1));
     solution_set(a, s, "cut_2", cut(product, c, 2));
     solution_set(a, s, "weights_by_row", p->weights_by_row);
-    solution_set(a, s, "rows_at", rows_at(p, c));
+    solution_set(a, s, "tables_at", tables_at(p, c));
     solution_set(a, s, "staging_at", staging_at(p, c));
     tma_add_maps(a, s, p->kernel, c->m, c->n / c->pair);
     solution_set(a, s, "permuted", product->layout.bits || tma_permute_b(s));
@@ -283,6 +304,17 @@ static bool suits(const Problem *p, const Choice *c)
                             product->m > c->m && tma_slabs(product) >= 4);
 }
 
+/* With the deepest ring that fits. */
+static void offer(Arena *a, const Problem *p, Choice c, SolutionList *list)
+{
+    const int budget = shared_budget(p->machine, c.crew == SINGLE ? 2 : 1);
+
+    for (c.stages = MAX_STAGES; c.stages && shared_bytes(p, &c) > budget;)
+        c.stages--;
+    if (suits(p, &c))
+        add(a, p, &c, list);
+}
+
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
     if (!(k->product.layout.bits ? tma_takes_a(m, k) && !k->product.im2col.spatial
@@ -294,20 +326,16 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     for (int i = 0; i < k->product.segments.count; i++)
         weigh_segment(a, &p, &k->product.segments.items[i].body);
     for (int i = 0; i < COUNT(tiles); i++) {
-        for (int v = 0; v < 9; v++) {
-            const int sharing = v % 3, strips = tiles[i].n / STRIP_WIDTH;
-            if (v / 3 == 1 && strips % 2)
-                continue;
+        for (int sharing = 0; sharing < 3; sharing++) {
             Choice c = tiles[i];
-            const int budget = shared_budget(m, c.crew == SINGLE ? 2 : 1);
+            const int strips = c.n / STRIP_WIDTH;
 
             c.pair = sharing == 1 ? 2 : 1;
             c.resident = sharing == 2;
-            c.staged = v / 3 * strips / 2;
-            for (c.stages = MAX_STAGES; c.stages && shared_bytes(&p, &c) > budget;)
-                c.stages--;
-            if (suits(&p, &c))
-                add(a, &p, &c, list);
+            c.tabled = needs_table(&p, c);
+            offer(a, &p, c, list);
+            c.staged = strips % 2 ? strips : 2;
+            offer(a, &p, c, list);
         }
     }
 }
