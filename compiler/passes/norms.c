@@ -117,8 +117,6 @@ static Sum terms_of(const Folding *f, Node *old)
 
     if (vector)
         return (Sum){.vector = vector};
-    if (old->entry == STATIC)
-        return (Sum){.dynamic = old, .precise = true};
     if (!old->shape.rank) /* a scalar has no rows, and no sum was sought for it */
         return single_term(f, old, true);
     return f->users[old->id].count == 1 || f->facts[old->id].fold ? f->facts[old->id].sum
@@ -395,7 +393,7 @@ static Node *visit(Graph *g, void *context, const Node *old, Node *n)
     Fact *fact = &f->facts[old->id];
     Norm norm;
 
-    fact->now = n;
+    *fact = (Fact){.now = n, .sum = {.dynamic = n, .precise = true}};
     if (old->entry == STATIC || old->dtype != DT_F32 || !old->shape.rank)
         return n;
 
