@@ -104,7 +104,7 @@ void cpu_describe_end(Emitter *e)
     for (int i = 0; i < e->solution->parameters.count; i++) {
         const Parameter *p = &e->solution->parameters.items[i];
 
-        if (strcmp(p->name, "units") != 0 && strcmp(p->name, "grain") != 0)
+        if (strcmp(p->name, "units") != 0)
             cpu_member(e, p->name, p->value);
     }
     emit_close(w, ";");
@@ -135,9 +135,8 @@ static void emit_kernel(Emitter *e, const Kernel *k)
     emit_line(e->writer, "/* %s: %s */", k->name, kernel_summary(e->arena, k));
     emit_blank(e->writer);
     emitters[k->kind](e);
-    emit_line(e->writer, "DEFINE_KERNEL(%s, %" PRId64 ", %" PRId64 ", %" PRId64 ")", k->name,
-              solution_get(e->solution, "units"), solution_get(e->solution, "grain"),
-              e->solution->scratch_bytes);
+    emit_line(e->writer, "DEFINE_KERNEL(%s, %" PRId64 ", %" PRId64 ")", k->name,
+              solution_get(e->solution, "units"), e->solution->scratch_bytes);
     emit_blank(e->writer);
 }
 
@@ -187,7 +186,7 @@ void cpu_emit(Writer *w, const Plan *plan, const char *table)
 
     emit_open(w, "KernelFunction *const %s[] =", table);
     for (int i = 0; i < plan->kernels.count; i++)
-        emit_line(w, "%s_tasks,", plan->kernels.items[i]->name);
+        emit_line(w, "%s_share,", plan->kernels.items[i]->name);
     if (!plan->kernels.count)
         emit_line(w, "NULL,");
     emit_close(w, ";");

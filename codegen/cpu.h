@@ -7,10 +7,10 @@
 /* The file includes scalar.h and cpu_*.h from codegen/kernels/, by those names alone. Its one
  * external symbol is an array named `table`, indexed by Kernel.id, of
  *
- *     void (*const)(void *const *args, void *scratch, uint32_t *fault, int64_t first, int64_t end)
+ *     void (*const)(void *const *args, void *scratch, uint32_t *fault, int share, int shares)
  *
- * A call runs tasks [first, end) of the solution's. Calls on disjoint ranges may run at once, each
- * with its own scratch aligned to 64 bytes, and the result does not depend on the division. */
+ * A call runs one of `shares` parts of the kernel. They may run at once, each with its own scratch
+ * aligned to 64 bytes, and the result does not depend on their number. */
 void cpu_emit(Writer *w, const Plan *plan, const char *table);
 
 /* What that file has for one kernel, for people to read. */

@@ -104,16 +104,16 @@ static void cpu_destroy(ingot_model *m)
 
 typedef struct {
     const char *data;
-    uint64_t bytes;
+    uint64_t bytes, tasks;
     atomic_uint_fast64_t sum;
 } Checksum;
 
-static void checksum_kernel(void *const *arguments, void *scratch, uint32_t *fault, int64_t first,
-                            int64_t end)
+static void checksum_kernel(void *const *arguments, void *scratch, uint32_t *fault, int share,
+                            int shares)
 {
     Checksum *c = arguments[0];
-    const uint64_t from = (uint64_t)first * CHECKSUM_TASK_BYTES;
-    const uint64_t to = (uint64_t)end * CHECKSUM_TASK_BYTES;
+    const uint64_t from = c->tasks * share / shares * CHECKSUM_TASK_BYTES;
+    const uint64_t to = c->tasks * (share + 1) / shares * CHECKSUM_TASK_BYTES;
 
     (void)scratch;
     (void)fault;
@@ -134,10 +134,9 @@ static ingot_status cpu_load_weights(ingot_model *m, const WeightsFile *file, bo
                     file->path, strerror(errno));
 
     char *weights = mapped + INGOT_WEIGHTS_START;
-    Checksum checksum = {weights, bytes, 0};
+    Checksum checksum = {weights, bytes, (bytes - 1) / CHECKSUM_TASK_BYTES + 1, 0};
 
-    ingot_pool_run(cpu->pool, checksum_kernel, (void *[]){&checksum},
-                   (int64_t)((bytes - 1) / CHECKSUM_TASK_BYTES + 1));
+    ingot_pool_run(cpu->pool, checksum_kernel, (void *[]){&checksum}, (int64_t)checksum.tasks);
 
     const ingot_status status = ingot_weights_verify(file, checksum.sum);
 

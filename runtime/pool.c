@@ -23,7 +23,7 @@ typedef struct {
     _Alignas(LINE_BYTES) atomic_int state; /* the members up to `fault` are handed over with it */
     ingot_cpu_function *function;
     void *const *arguments;
-    int64_t first, end;
+    int share, shares;
     uint32_t fault;
 
     void *scratch;
@@ -117,7 +117,7 @@ static bool claim(Worker *w, ShareState state)
 
 static void run_share(Worker *w, void *scratch)
 {
-    w->function(w->arguments, scratch, &w->fault, w->first, w->end);
+    w->function(w->arguments, scratch, &w->fault, w->share, w->shares);
 }
 
 static void *work(void *worker)
@@ -146,8 +146,8 @@ uint32_t ingot_pool_run(Pool *pool, ingot_cpu_function *function, void *const *a
 
         w->function = function;
         w->arguments = arguments;
-        w->first = tasks * i / shares;
-        w->end = tasks * (i + 1) / shares;
+        w->share = i;
+        w->shares = shares;
         w->fault = 0;
         if (w == caller)
             run_share(w, caller->scratch);

@@ -1,4 +1,4 @@
-/* Persistent threads that divide a kernel's tasks evenly, in contiguous shares. */
+/* Persistent threads that each run one share of a kernel. */
 #ifndef INGOT_RUNTIME_POOL_H
 #define INGOT_RUNTIME_POOL_H
 
@@ -15,7 +15,8 @@ int ingot_usable_processors(void);
 ingot_status ingot_pool_create(int threads, uint64_t scratch_bytes, Pool **pool);
 void ingot_pool_destroy(Pool *pool);
 
-/* Returns when every task is done, with the fault of the first share that raised one, or 0. */
+/* Makes at most `tasks` shares. Returns when all are done, with the fault of the first that raised
+ * one, or 0. */
 uint32_t ingot_pool_run(Pool *pool, ingot_cpu_function *function, void *const *arguments,
                         int64_t tasks);
 

@@ -34,10 +34,10 @@ typedef struct {
     int last; /* in the arena: the last command that uses it */
 } ingot_buffer;
 
-/* Does tasks [first, end) of a CPU kernel. Tasks are independent of each other. `arguments` ends
- * with the workspace, if there is one; `scratch` is the calling thread's, aligned to 64 bytes. */
-typedef void ingot_cpu_function(void *const *arguments, void *scratch, uint32_t *fault,
-                                int64_t first, int64_t end);
+/* Does one of `shares` independent parts of a CPU kernel. `arguments` ends with the workspace, if
+ * there is one; `scratch` is the calling thread's, aligned to 64 bytes. */
+typedef void ingot_cpu_function(void *const *arguments, void *scratch, uint32_t *fault, int share,
+                                int shares);
 
 /* A TMA descriptor over one of a kernel's arguments. Dimensions go from the innermost. */
 typedef struct {
@@ -64,7 +64,7 @@ typedef struct {
     const ingot_tensor_map *maps;
 
     /* CPU. */
-    int64_t tasks;
+    int64_t tasks; /* the most shares that are worth making */
 } ingot_code;
 
 typedef struct {

@@ -42,7 +42,8 @@ typedef struct {
     void *const *args;
     uint32_t *fault;
     Scratch scratch;
-    int64_t first, end; /* units */
+    int share, shares;
+    int64_t first, end; /* an even part of the units */
 } Call;
 
 /* Consecutive rows of an operand or a result. */
@@ -86,17 +87,18 @@ CPU_INLINE void *take(Scratch *scratch, int64_t count, size_t size)
     return scratch->next - bytes;
 }
 
-typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, int64_t first,
-                            int64_t end);
+typedef void KernelFunction(void *const *args, void *scratch, uint32_t *fault, int share,
+                            int shares);
 
-/* Defines `name_tasks`, which the thread pool calls, on `name_run`. A task is `grain` units. */
-#define DEFINE_KERNEL(name, units, grain, scratch_bytes)                                           \
-    static void name##_tasks(void *const *args, void *scratch, uint32_t *fault, int64_t first,     \
-                             int64_t end)                                                          \
+/* Defines `name_share`, which the thread pool calls, on `name_run`. */
+#define DEFINE_KERNEL(name, units, scratch_bytes)                                                  \
+    static void name##_share(void *const *args, void *scratch, uint32_t *fault, int share,         \
+                             int shares)                                                           \
     {                                                                                              \
-        const Scratch room = {scratch, scratch_bytes};                                             \
+        const int64_t first = (int64_t)(units)*share / shares;                                     \
+        const int64_t end = (int64_t)(units) * (share + 1) / shares;                               \
                                                                                                    \
-        name##_run(&(Call){args, fault, room, first * (grain), lesser(end * (grain), units)});     \
+        name##_run(&(Call){args, fault, {scratch, scratch_bytes}, share, shares, first, end});     \
     }
 
 /* Defines `Type name(values, count)`, which combines the values in an order that vectorises.

@@ -100,11 +100,9 @@ void cpu_divide(Arena *a, Solution *s, int64_t units, double cycles)
 {
     const double worthwhile = cycles / TASK_CYCLES;
     const int64_t tasks = worthwhile < (double)units ? (int64_t)worthwhile : units;
-    const int64_t grain = max64(ceil_div(units, max64(tasks, 1)), 1);
 
     solution_set(a, s, "units", units);
-    solution_set(a, s, "grain", grain);
-    s->tasks = max64(ceil_div(units, grain), 1);
+    s->tasks = max64(tasks, 1);
     s->cost_us = cycles / CYCLES_PER_US;
 }
 

@@ -17,7 +17,7 @@ extern const Family cpu_rows_family, cpu_scan_family, cpu_sort_family;
 extern const Family cpu_gemm_family, cpu_winograd_family, cpu_gemv_family, cpu_dot_family;
 extern const Family cpu_attention_family, cpu_decode_family;
 
-/* Sets the tasks, the cost on one thread, and the parameters `units` and `grain`. */
+/* Sets the tasks, the cost on one thread, and the parameter `units`. */
 void cpu_divide(Arena *a, Solution *s, int64_t units, double cycles);
 
 /* Adds an array to the solution's scratch, as the template's `take` does. */

@@ -70,7 +70,7 @@ typedef struct Solution {
     List(TensorMap) maps;
     bool staged; /* each segment's plain store goes to shared memory, for the family to pass on */
 
-    /* CPU: the kernel is `tasks` independent calls, each with this much scratch of its thread's. */
+    /* CPU: the kernel is up to `tasks` independent calls, each with this much scratch. */
     int64_t tasks, scratch_bytes;
 } Solution;
 
