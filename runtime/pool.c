@@ -27,6 +27,8 @@ typedef struct {
     uint32_t fault;
 
     void *scratch;
+    int threads;                 /* of the pool */
+    atomic_int caller_processor; /* at the last offer */
     atomic_bool asleep;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -80,6 +82,24 @@ static bool spin_until(Worker *w, ShareState one, ShareState other)
     return false;
 }
 
+/* Linux often wakes a thread on its waker's processor, and can leave it there for seconds, in which
+ * the caller does both shares. Forbidding that processor for a moment moves the worker. */
+static void avoid_caller(const Worker *w)
+{
+    const int processor = sched_getcpu();
+    cpu_set_t allowed;
+
+    if (processor != atomic_load_explicit(&w->caller_processor, memory_order_relaxed) ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < w->threads)
+        return;
+
+    cpu_set_t others = allowed;
+
+    CPU_CLR(processor, &others);
+    if (sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void await_offer(Worker *w)
 {
     if (spin_until(w, OFFERED, STOPPED))
@@ -126,6 +146,7 @@ static void *work(void *worker)
 
     while (atomic_load(&w->state) != STOPPED) {
         await_offer(w);
+        avoid_caller(w);
         if (claim(w, TAKEN)) {
             run_share(w, w->scratch);
             atomic_store_explicit(&w->state, IDLE, memory_order_release);
@@ -139,6 +160,7 @@ uint32_t ingot_pool_run(Pool *pool, ingot_cpu_function *function, void *const *a
 {
     const int shares = tasks < pool->count ? (int)tasks : pool->count;
     Worker *caller = &pool->workers[0];
+    const int processor = sched_getcpu();
     uint32_t fault = 0;
 
     for (int i = shares - 1; i >= 0; i--) {
@@ -149,6 +171,7 @@ uint32_t ingot_pool_run(Pool *pool, ingot_cpu_function *function, void *const *a
         w->share = i;
         w->shares = shares;
         w->fault = 0;
+        atomic_store_explicit(&w->caller_processor, processor, memory_order_relaxed);
         if (w == caller)
             run_share(w, caller->scratch);
         else
@@ -200,6 +223,7 @@ ingot_status ingot_pool_create(int threads, uint64_t scratch_bytes, Pool **pool)
     memset(p->workers, 0, threads * sizeof(Worker));
     for (; p->count < threads; p->count++) {
         p->workers[p->count].scratch = p->scratch + p->count * stride;
+        p->workers[p->count].threads = threads;
         if (p->count)
             TRY(start(&p->workers[p->count]));
     }
