@@ -133,6 +133,8 @@ static ingot_status cpu_load_weights(ingot_model *m, const WeightsFile *file, bo
         return FAIL(errno == ENOMEM ? INGOT_OUT_OF_MEMORY : INGOT_BAD_WEIGHTS, "cannot map %s: %s",
                     file->path, strerror(errno));
 
+    madvise(mapped, INGOT_WEIGHTS_START + bytes, MADV_HUGEPAGE); /* not every file system can */
+
     char *weights = mapped + INGOT_WEIGHTS_START;
     Checksum checksum = {weights, bytes, (bytes - 1) / CHECKSUM_TASK_BYTES + 1, 0};
 
