@@ -1,7 +1,10 @@
 /* Loops around a CPU kernel's expressions: stages, operands, bodies, scans and sort keys. */
 #include "codegen/cpu_emitter.h"
 
-enum { STAGE_ELEMENTS = 1024 }; /* reduced at a time, which also keeps long sums accurate */
+enum {
+    STAGE_ELEMENTS = 1024, /* reduced at a time, which also keeps long sums accurate */
+    UNROLLED_RUNS = 9,
+};
 
 static const Signature run_signature = {"void", "", ""};
 static const Signature fetch_signature = {
@@ -94,10 +97,18 @@ static void emit_widened_row(Emitter *e, Printer *p, const Operand *x)
     emit_line(e->writer, "table[i] = values;");
 }
 
+/* Unrolled, a short loop over a row's runs has no divisions left. */
+static int open_runs(Emitter *e, Printer *p, int64_t runs)
+{
+    if (runs > 1 && runs <= UNROLLED_RUNS)
+        emit_line(e->writer, "UNROLLED");
+    return cpu_loop(p, "run", "0", cpu_number(e, runs));
+}
+
 static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run)
 {
     const int64_t runs = x->chunks * x->lanes / run;
-    const int mark = cpu_loop(p, "run", "0", cpu_number(e, runs));
+    const int mark = open_runs(e, p, runs);
     const char *address;
 
     emit_line(e->writer, "const int64_t chunk = run * %" PRId64 ";", run / x->lanes);
@@ -109,32 +120,46 @@ static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run
     cpu_loop_end(p, mark);
 }
 
-/* A run is whole if both of its ends are valid. */
+/* A run is whole if both of its ends are valid. The others get no address. */
+static void emit_whole_runs(Emitter *e, Printer *p, const Operand *x, int64_t runs)
+{
+    const int64_t chunks = x->chunks / runs;
+    Writer *w = e->writer;
+    const int outer = open_runs(e, p, runs);
+
+    emit_line(w, "bool whole = true;");
+    emit_line(w, "UNROLLED");
+
+    const int ends = cpu_loop(p, "end", "0", "2");
+
+    emit_line(w, "const int64_t chunk = run * %" PRId64 " + (1 - end) * %" PRId64 ";", chunks,
+              chunks - 1);
+    emit_line(w, "whole &= %s;", print_uniform(p, x->valid));
+    emit_line(w, "table[i * %" PRId64 " + run] = whole ? &p%d[%s] : NULL;", runs, x->arg,
+              print_uniform(p, x->index));
+    cpu_loop_end(p, ends);
+    cpu_loop_end(p, outer);
+}
+
 void cpu_emit_cut_fetch(Emitter *e, const char *role, const Operand *x, int64_t run)
 {
     const int64_t runs = x->chunks * x->lanes / run, chunks = run / x->lanes;
     Writer *w = e->writer;
     Printer p = open_fetch(e, role, x->lanes, "rows.first");
-    const int outer = cpu_loop(&p, "run", "0", cpu_number(e, runs));
 
+    emit_whole_runs(e, &p, x, runs);
+
+    const int mark = cpu_loop(&p, "run", "0", cpu_number(e, runs));
+
+    emit_line(w, "const int64_t place = i * %" PRId64 " + run;", runs);
+    emit_line(w, "if (table[place])");
+    emit_line(w, "    continue;");
     emit_line(w, "const int64_t first = run * %" PRId64 ", end = first + %" PRId64 ";", chunks,
               chunks);
-    emit_line(w, "const int64_t place = i * %" PRId64 " + run;", runs);
     emit_line(w, "float *const values = (float *)buffer + place * %" PRId64 ";", run);
-    emit_line(w, "bool whole = true;");
-    emit_line(w, "SHORT_LOOP");
-    emit_open(w, "for (int64_t chunk = end - 1; chunk >= first; chunk -= %" PRId64 ")", chunks - 1);
-
-    const int ends = print_mark(&p);
-
-    emit_line(w, "whole &= %s;", print_uniform(&p, x->valid));
-    emit_line(w, "table[place] = &p%d[%s];", x->arg, print_uniform(&p, x->index));
-    cpu_loop_end(&p, ends);
-    emit_line(w, "if (whole)");
-    emit_line(w, "    continue;");
     emit_chunks(e, &p, x->value, "values", "first", "end");
     emit_line(w, "table[place] = values;");
-    cpu_loop_end(&p, outer);
+    cpu_loop_end(&p, mark);
     close_fetch(e, role);
 }
 
