@@ -2,7 +2,8 @@
 
 Run it from tests/ as `python -m bench.cpu`. Both sides get the same weights and inputs, and are
 compared with PyTorch before they are timed. Times are medians. The sides take turns for several
-rounds, and each keeps its best, so that a busy spell on the machine does not decide the result.
+rounds, and each keeps its best, so that a busy spell on the machine does not decide the result. The
+machine's limit is measured in each round too, and keeps its best.
 """
 
 from __future__ import annotations
@@ -110,20 +111,23 @@ def work_of(program: Program) -> tuple[float, float]:
     return flops, sum(weights.get(read, 0) for command in products for read in command["reads"])
 
 
-def report(program: Program, threads: int, limits: tuple[float, float], rounds: int) -> str:
+def report(program: Program, threads: int, probe: Path, rounds: int) -> str:
     graphs = [path for name in cpu_onnx.GRAPHS if (path := program.folder / name).exists()]
-    ours, theirs = [], []
+    ours, theirs, limit = [], [], 0.0
     for _ in range(rounds):
+        limit = max(
+            limit, float(execute(probe, "arithmetic" if graphs else "memory", threads).stdout)
+        )
         ours.append(measure_ingot(program, threads))
         theirs += [measure_peer(program, graph, threads) for graph in graphs]
 
     ingot, (flops, weight_bytes) = best(ours), work_of(program)
     text = f"{program.workload.name:15} {ingot['us'] / 1e3:8.2f} ms"
-    if not theirs:
-        return f"{text}  {weight_bytes / ingot['us'] / 1e3 / limits[1]:.0%} of the bandwidth"
+    if not graphs:
+        return f"{text}  {weight_bytes / ingot['us'] / 1e3 / limit:.0%} of {limit} GB/s"
     peer = best(theirs)
     return (
-        f"{text}  {flops / ingot['us'] / 1e3 / limits[0]:.0%} of the peak;"
+        f"{text}  {flops / ingot['us'] / 1e3 / limit:.0%} of {limit} GFLOP/s;"
         f" onnxruntime {peer['us'] / 1e3:.2f} ms: {peer['us'] / ingot['us']:.2f}x;"
         f" first result {ingot['first_s']:.2f} s against {peer['first_s']:.2f};"
         f" memory {ingot['peak_bytes'] / 2**20:.0f} MiB against {peer['peak_bytes'] / 2**20:.0f}"
@@ -138,10 +142,9 @@ def run(options: argparse.Namespace) -> None:
     probe, source = options.folder / "limits", Path(__file__).parent / "cpu_limits.c"
     execute("cc", "-O2", "-march=native", "-fopenmp", source, "-o", probe)
     for threads in options.threads or sorted({1, cores}):
-        gflops, gigabytes = (float(word) for word in execute(probe, threads).stdout.split())
-        print(f"\n{threads} of {cores} threads: {gflops} GFLOP/s, {gigabytes} GB/s", flush=True)
+        print(f"\n{threads} of {cores} threads", flush=True)
         for program in programs:
-            print(report(program, threads, (gflops, gigabytes), options.rounds), flush=True)
+            print(report(program, threads, probe, options.rounds), flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 /* Prints what THREADS threads of this machine can do at best: GFLOP/s of f32 multiply-adds in
- * registers, and GB/s of reading memory. Build with -O2 -march=native -fopenmp. */
+ * registers, or GB/s of reading memory. Build with -O2 -march=native -fopenmp. */
 #include <omp.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,8 @@ enum { VECTOR_BYTES = 32 };
 enum { VECTOR_BYTES = 16 };
 #endif
 
-enum { CHAINS = 12, STEPS = 1000000, TRIALS = 5, READ_BYTES = 1 << 30, HUGE_PAGE = 2 << 20 };
+enum { CHAINS = 12, STEPS = 1000000, ARITHMETIC_TRIALS = 25 };
+enum { READ_BYTES = 1 << 30, HUGE_PAGE = 2 << 20, LINE = 64, AHEAD = 2048, MOST_STREAMS = 16 };
 
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -38,55 +40,91 @@ static float multiply_add(void)
     return total;
 }
 
-static float read_all(const Vector *data, size_t count)
+static double best_gflops(int threads)
 {
-    Vector even = {0};
-    Vector odd = {0};
+    double least = 1e9;
 
-    for (size_t i = 0; i + 1 < count; i += 2) {
-        __builtin_prefetch((const char *)(data + i) + 2048);
-        even += data[i];
-        odd += data[i + 1];
-    }
-    return (even + odd)[0];
-}
-
-/* The least time of several runs: of reading `data`, or of arithmetic if that is NULL. */
-static double best_seconds(int threads, const Vector *data)
-{
-    const size_t share = READ_BYTES / sizeof(Vector) / threads;
-    double best = 1e9;
-
-    for (int trial = 0; trial < TRIALS; trial++) {
+    for (int trial = 0; trial < ARITHMETIC_TRIALS; trial++) {
         const double start = omp_get_wtime();
         float total = 0;
 
-#pragma omp parallel for num_threads(threads) reduction(+ : total)
-        for (int i = 0; i < threads; i++)
-            total += data ? read_all(data + i * share, share) : multiply_add();
+#pragma omp parallel num_threads(threads) reduction(+ : total)
+        total += multiply_add();
 
         const double seconds = omp_get_wtime() - start;
 
-        best = seconds < best && total >= 0 ? seconds : best;
+        least = seconds < least && total >= 0 ? seconds : least;
     }
+    return 2e-9 * threads * STEPS * CHAINS * (VECTOR_BYTES / 4.0) / least;
+}
+
+/* Takes a line from each of `streams` adjacent arrays in turn. */
+static float read_streams(const char *data, size_t stream_bytes, int streams, bool prefetch)
+{
+    Vector total = {0};
+
+    for (size_t offset = 0; offset < stream_bytes; offset += LINE) {
+        for (int s = 0; s < streams; s++) {
+            const Vector *line = (const Vector *)(data + s * stream_bytes + offset);
+            Vector sum = line[0];
+
+            if (prefetch)
+                __builtin_prefetch((const char *)line + AHEAD / streams);
+            for (int i = 1; i < LINE / VECTOR_BYTES; i++)
+                sum += line[i];
+            total += sum;
+        }
+    }
+    return total[0];
+}
+
+static double gigabytes_per_second(const char *data, int threads, int streams, bool prefetch)
+{
+    /* Streams that start at different places in a page do not compete for the caches' sets. */
+    const size_t stream_bytes = READ_BYTES / threads / streams / 4096 * 4096 - 5 * LINE;
+    const double start = omp_get_wtime();
+    float total = 0;
+
+#pragma omp parallel for num_threads(threads) reduction(+ : total)
+    for (int i = 0; i < threads; i++)
+        total += read_streams(data + i * streams * stream_bytes, stream_bytes, streams, prefetch);
+    return total >= 0 ? 1e-9 * threads * streams * stream_bytes / (omp_get_wtime() - start) : 0;
+}
+
+/* Processors differ by up to twofold in which way of reading suits them, so all are tried. */
+static double best_gigabytes(int threads)
+{
+    char *data = aligned_alloc(HUGE_PAGE, READ_BYTES);
+    double best = 0;
+
+    if (!data) {
+        fputs("measuring the memory takes a GiB of it\n", stderr);
+        exit(1);
+    }
+    madvise(data, READ_BYTES, MADV_HUGEPAGE);
+    memset(data, 0x3c, READ_BYTES);
+    for (int streams = 1; streams <= MOST_STREAMS; streams *= 2) {
+        for (int prefetch = 0; prefetch <= 1; prefetch++) {
+            const double rate = gigabytes_per_second(data, threads, streams, prefetch);
+
+            best = rate > best ? rate : best;
+        }
+    }
+    free(data);
     return best;
 }
 
 int main(int argc, char **argv)
 {
-    const int threads = argc == 2 ? atoi(argv[1]) : 0;
-    Vector *data = aligned_alloc(HUGE_PAGE, READ_BYTES + HUGE_PAGE);
+    const int threads = argc == 3 ? atoi(argv[2]) : 0;
 
-    if (threads < 1 || !data) {
-        fprintf(stderr, "usage: %s THREADS, with a GiB of memory free\n", argv[0]);
-        free(data);
+    if (threads > 0 && strcmp(argv[1], "arithmetic") == 0) {
+        printf("%.1f\n", best_gflops(threads));
+    } else if (threads > 0 && strcmp(argv[1], "memory") == 0) {
+        printf("%.1f\n", best_gigabytes(threads));
+    } else {
+        fprintf(stderr, "usage: %s arithmetic|memory THREADS\n", argv[0]);
         return 2;
     }
-    madvise(data, READ_BYTES, MADV_HUGEPAGE);
-    memset(data, 0x3c, READ_BYTES);
-    printf("%.1f %.1f\n",
-           2e-9 * threads * STEPS * CHAINS * (VECTOR_BYTES / 4.0) / best_seconds(threads, NULL),
-           1e-9 * READ_BYTES / best_seconds(threads, data));
-    free(data);
     return 0;
 }
