@@ -153,6 +153,7 @@ static void emit_preamble(Writer *w, const Plan *plan, const Machine *m)
     emit_line(w, "#define VECTOR_FLOATS %d", m->vector_floats);
     emit_line(w, "#define PANEL %d", cpu_panel(m));
     emit_line(w, "#define TILE_ROWS %d", CPU_TILE_ROWS);
+    emit_line(w, "#define TILE_PANELS %d", cpu_tile_columns(m) / cpu_panel(m));
     emit_blank(w);
     emit_line(w, "#include \"scalar.h\"");
     emit_line(w, "#include \"cpu_kernel.h\"");

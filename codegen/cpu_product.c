@@ -3,11 +3,11 @@
 
 enum { PREFETCHED_CHUNKS = 1024 }; /* a smaller result is likely to be in the cache */
 
-/* Asks for the element that the same row will use in the next panel. */
+/* Asks for the element that the same row will use in the next tile. */
 static void emit_prefetch(Emitter *e, Printer *p, const Body *body, int arg, const Expr *index)
 {
-    const int64_t elements =
-        e->kernel->product.layout.panel / e->kernel->product.chunk_width * body->lanes;
+    const Product *product = &e->kernel->product;
+    const int64_t elements = product->layout.panel / product->chunk_width * body->lanes;
     const int mark = print_mark(p);
 
     if (index->loads || !(index->vars & VAR_BIT(VAR_ROW)) || !index_is_adjacent(index, body->lanes))
@@ -16,7 +16,7 @@ static void emit_prefetch(Emitter *e, Printer *p, const Body *body, int arg, con
     p->lanes = 1;
     print_into(p, "at", index);
     p->lanes = body->lanes;
-    emit_line(e->writer, "prefetch_far(p%d + at[0], %" PRId64 ");", arg,
+    emit_line(e->writer, "prefetch_far(p%d + at[0], TILE_PANELS * %" PRId64 ");", arg,
               elements * dtype_bytes(e->kernel->args.items[arg].dtype));
     cpu_loop_end(p, mark);
 }
@@ -76,15 +76,16 @@ static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
 static void emit_finish(Emitter *e)
 {
     static const Signature signature = {
-        "void", ", Rows rows, int64_t column, const void *restrict sums", ", rows, column, sums"};
+        "void", ", const Rows *restrict rows, int64_t column, const void *restrict sums",
+        ", rows, column, sums"};
     const Product *product = &e->kernel->product;
     Printer p = cpu_open(e, "finish", signature, 1);
 
-    emit_line(e->writer, "const int64_t batch = rows.batch;");
+    emit_line(e->writer, "const int64_t batch = rows->batch;");
 
-    const int mark = cpu_loop(&p, "i", "0", "rows.count");
+    const int mark = cpu_loop(&p, "i", "0", "rows->count");
 
-    emit_line(e->writer, "const int64_t row = batch * %" PRId64 " + rows.first + i;", product->m);
+    emit_line(e->writer, "const int64_t row = batch * %" PRId64 " + rows->first + i;", product->m);
     for (int i = 0; i < product->segments.count; i++)
         emit_segment(e, &p, &product->segments.items[i]);
     cpu_loop_end(&p, mark);
@@ -134,13 +135,13 @@ static void describe_weights(Emitter *e)
     emit_close(e->writer, ",");
 }
 
-/* Only the heights of tile that are named get compiled. */
-static void describe_tiles(Emitter *e, int64_t rows)
+static void describe_grid(Emitter *e, int64_t rows)
 {
-    if (rows >= CPU_TILE_ROWS)
-        emit_line(e->writer, ".multiply = multiply_%d,", CPU_TILE_ROWS);
-    if (rows % CPU_TILE_ROWS)
-        emit_line(e->writer, ".multiply_last = multiply_%d,", (int)(rows % CPU_TILE_ROWS));
+    const Product *product = &e->kernel->product;
+
+    cpu_member(e, "grid.batches", product->batch);
+    cpu_member(e, "grid.rows", rows);
+    emit_line(e->writer, ".grid.panels = (%" PRId64 " + PANEL - 1) / PANEL,", product->n);
 }
 
 static void emit_winograd(Emitter *e)
@@ -154,7 +155,6 @@ static void emit_winograd(Emitter *e)
                             weight_format(e)));
     emit_finish(e);
     cpu_describe(e, "Winograd");
-    cpu_member(e, "images", conv->images);
     cpu_member(e, "channels", conv->channels);
     cpu_member(e, "height", conv->size[0]);
     cpu_member(e, "width", conv->size[1]);
@@ -167,7 +167,7 @@ static void emit_winograd(Emitter *e)
     describe_weights(e);
     emit_line(e->writer, ".transform_input = %s_input,", name);
     emit_line(e->writer, ".transform_filters = %s_filters,", name);
-    describe_tiles(e, cpu_winograd_squares(conv));
+    describe_grid(e, cpu_winograd_squares(conv));
     cpu_member_function(e, "finish");
     cpu_describe_end(e);
 }
@@ -180,7 +180,7 @@ static void describe_gemm(Emitter *e)
     cpu_describe(e, "Gemm");
     cpu_member(e, "n", product->n);
     cpu_member(e, "depth", product->k);
-    describe_tiles(e, product->m);
+    describe_grid(e, product->m);
     if (cpu_reads_panels(e->kernel) && e->kernel->args.items[layout->codes].dtype != DT_F32)
         emit_line(e->writer, ".unpack = unpack_%s,", layout->bits ? "quantized" : "halves");
 }
@@ -199,6 +199,7 @@ static void describe_gemv(Emitter *e)
                    ? arena_format(a, "DEFINE_CODE_STREAM(%s, %d, %d, %d)", name, rows, planes, bits)
                    : arena_format(a, "DEFINE_FLOAT_STREAM(%s, %d, FORMAT_%s)", name, rows, format));
     cpu_describe(e, "Gemv");
+    cpu_member(e, "m", rows);
     emit_line(e->writer, ".stream = %s,", name);
     if (bits)
         emit_line(e->writer, ".make_planes = gemv_make_planes,");
@@ -213,6 +214,7 @@ static void describe_dot(Emitter *e)
 
     cpu_define(e, name, arena_format(e->arena, "DEFINE_DOT(%s, %s%s)", name, sign, print_type(t)));
     cpu_describe(e, "Dot");
+    cpu_member(e, "m", product->m);
     cpu_member(e, "n", product->n);
     cpu_member(e, "depth", product->k);
     cpu_member(e, "element_bytes", dtype_bytes(t));
@@ -248,7 +250,6 @@ void cpu_emit_product(Emitter *e)
         describe_gemv(e);
     else
         describe_dot(e);
-    cpu_member(e, "m", product->m);
     cpu_member_function(e, "a");
     if (panels)
         describe_weights(e);

@@ -15,6 +15,10 @@ from harness import execute, relative_error
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 
 
+def processor_has(feature):
+    return feature in Path("/proc/cpuinfo").read_text()
+
+
 def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
 
@@ -198,6 +202,14 @@ def build(compiler, s, *flags):
     return compiler.build(s.source, *flags, weights=s.weights)
 
 
+def verify_at_any_thread_count(program, s, tolerance=2e-6):
+    alone = program.run(s.inputs, "--threads", 1)
+    s.verify(alone, tolerance)
+    for threads in (2, 3, 7, 16, 32, 61):
+        for name, value in program.run(s.inputs, "--threads", threads).items():
+            assert value.tobytes() == alone[name].tobytes()
+
+
 def test_every_family_is_right_and_the_same_at_any_thread_count(compiler):
     s = suite_of(*PARTS)
     program = build(compiler, s)
@@ -205,11 +217,20 @@ def test_every_family_is_right_and_the_same_at_any_thread_count(compiler):
     names = ("rows", "scan", "sort", "gemm", "winograd", "gemv", "dot", "attention", "decode")
     assert families == {f"cpu_{name}" for name in names}
 
-    alone = program.run(s.inputs, "--threads", 1)
-    s.verify(alone)
-    for threads in (2, 3, 7, 61):
-        for name, value in program.run(s.inputs, "--threads", threads).items():
-            assert value.tobytes() == alone[name].tobytes()
+    verify_at_any_thread_count(program, s)
+
+
+@pytest.mark.skipif(not processor_has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("f32", 2e-6), pytest.param("bf16", 5e-3, marks=pytest.mark.slow)]
+)
+def test_tiles_of_several_panels(compiler, dtype, tolerance):
+    """Only AVX-512 has them. Without its instructions, the same C runs on AVX2."""
+    s = suite_of(add_weight_products, add_other_products, add_quantized_products, add_attention)
+    use_cc(compiler, "cc", "-mno-avx512f -Wno-psabi '-D__builtin_cpu_supports(feature)=1'")
+    verify_at_any_thread_count(
+        build(compiler, s, "--arch", "avx512", "--dtype", dtype), s, tolerance
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f16", 6e-4), ("bf16", 5e-3)])
@@ -250,7 +271,7 @@ def test_each_processor_and_c_compiler(compiler, cc, arch, dtype, tolerance):
     s = suite_of(*PARTS)
     use_cc(compiler, cc, "-Werror")
     program = build(compiler, s, "--arch", arch, "--dtype", dtype)
-    if arch != "portable" and arch not in Path("/proc/cpuinfo").read_text():
+    if arch != "portable" and not processor_has(arch):
         pytest.skip(f"it compiles, but this processor has no {arch}")
     s.verify(program.run(s.inputs, "--threads", 3), tolerance)
 
@@ -285,7 +306,7 @@ def test_arm(compiler, dtype, tolerance):
     ],
 )
 def test_too_old_a_processor_is_named(compiler, arch, emulator):
-    if not emulator and "avx512bw" in Path("/proc/cpuinfo").read_text():
+    if not emulator and processor_has("avx512bw"):
         pytest.skip("this processor has AVX-512")
     program = compiler.build("entry f(x: f32[64]) -> (y) { return exp(x) }", "--arch", arch)
     flags = compiler.input_flags({"x": np.zeros(64, np.float32)})

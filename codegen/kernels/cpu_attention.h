@@ -1,4 +1,5 @@
-/* Attention for many queries. A unit is PANEL queries of one head.
+/* Attention for many queries. A unit is a panel of queries of one head; a thread takes together
+ * those that one tile spans.
  *
  * Everything is held transposed, with a query in each column. Keys and values are then the operand
  * that a tile reads in place, and the softmax runs down columns, never across a vector. */
@@ -8,29 +9,48 @@
 #include "cpu_softmax.h"
 #include "cpu_tile.h"
 
+/* One panel of queries. */
 typedef struct {
-    const void **table;
-    float *rows;    /* computed operands, and at last the result */
+    Rows rows;
     float *queries; /* [size][PANEL], scaled */
-    float *scores;  /* [block_keys][PANEL]; block_keys is a multiple of TILE_ROWS */
+    float *scores;  /* [block_keys][PANEL] */
     float *values;  /* [value_size][PANEL] */
     ALIGNED float peaks[PANEL], totals[PANEL];
-    float fades[PANEL]; /* the factors by which the last block shrank earlier weights */
+} Queries;
+
+typedef struct {
+    const void **table;
+    float *rows; /* computed operands, and at last the result */
+    int count;   /* of the panels in use, whose arrays of each kind are adjacent */
+    Queries panels[TILE_PANELS];
 } AttentionSpace;
 
-CPU_INLINE void attention_scores(const Attention *a, AttentionSpace *s, int64_t keys)
+/* The floats of a panel's scores. */
+CPU_INLINE int64_t attention_score_stride(const Attention *a)
 {
-    Tile t = {.runs = 1, .run = a->size, .b = s->queries, .depth = a->size, .ahead = s->queries};
+    return (a->block_keys + TILE_LEAST_ROWS) * PANEL;
+}
 
-    for (int64_t key = keys; key % TILE_ROWS; key++)
-        s->table[key] = s->table[0];
-    for (int64_t key = 0; key < keys; key += TILE_ROWS) {
-        for (int64_t next = key + TILE_ROWS; next < lesser(key + 2 * TILE_ROWS, keys); next++)
+CPU_INLINE void attention_scores(const Attention *a, const AttentionSpace *s, int64_t keys)
+{
+    Tile t = {.panels = s->count,
+              .runs = 1,
+              .run = a->size,
+              .b = s->panels->queries,
+              .depth = a->size,
+              .sums = s->panels->scores,
+              .b_stride = a->size * PANEL,
+              .sum_stride = attention_score_stride(a),
+              .ahead = s->panels->queries};
+
+    for (int64_t key = 0; key < keys; key += t.rows) {
+        t.rows = tile_height(keys - key);
+        for (int64_t next = key + t.rows; next < lesser(key + 2 * TILE_ROWS, keys); next++)
             for (int64_t i = 0; i < a->size; i += CACHE_LINE / sizeof(float))
                 prefetch_near((const float *)s->table[next] + i, 0);
         t.a = s->table + key;
-        t.sums = s->scores + key * PANEL;
-        multiply_6(&t);
+        tile_multiply(&t);
+        tile_advance(&t);
     }
 }
 
@@ -45,15 +65,24 @@ CPU_INLINE void attention_hide(float *scores, int64_t keys, int64_t diagonal)
     }
 }
 
-/* Turns the scores into weights. */
-CPU_INLINE void attention_softmax(AttentionSpace *s, int64_t keys)
+/* Multiplies each column of rows[count][PANEL] by its factor. */
+CPU_INLINE void scale_columns(float *restrict rows, int64_t count, const float *restrict factors)
 {
-    float *scores = s->scores;
+    for (int64_t i = 0; i < count; i++)
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            ((Vector *)(rows + i * PANEL))[v] *= ((const Vector *)factors)[v];
+}
+
+/* Turns the scores into weights, and shrinks the values so far as earlier weights have shrunk. */
+CPU_INLINE void attention_softmax(const Attention *a, Queries *q, int64_t keys)
+{
+    float *scores = q->scores;
     float peaks[PANEL];
     float origins[PANEL];
     float totals[PANEL] = {0};
+    float fades[PANEL];
 
-    memcpy(peaks, s->peaks, sizeof(peaks));
+    memcpy(peaks, q->peaks, sizeof(peaks));
     for (int64_t key = 0; key < keys; key++)
         for (int c = 0; c < PANEL; c++)
             peaks[c] = softmax_peak(peaks[c], scores[key * PANEL + c]);
@@ -66,102 +95,122 @@ CPU_INLINE void attention_softmax(AttentionSpace *s, int64_t keys)
         }
     }
     for (int c = 0; c < PANEL; c++) {
-        s->fades[c] = softmax_weight(s->peaks[c], origins[c]);
-        s->totals[c] = s->totals[c] * s->fades[c] + totals[c];
-        s->peaks[c] = peaks[c];
+        fades[c] = softmax_weight(q->peaks[c], origins[c]);
+        q->totals[c] = q->totals[c] * fades[c] + totals[c];
+        q->peaks[c] = peaks[c];
+    }
+    scale_columns(q->values, a->value_size, fades);
+}
+
+/* Adds the weighted values. */
+CPU_INLINE void attention_values(const Attention *a, const AttentionSpace *s, int64_t keys)
+{
+    Tile t = {.panels = s->count,
+              .a = s->table,
+              .b = s->panels->scores,
+              .depth = keys,
+              .sums = s->panels->values,
+              .b_stride = attention_score_stride(a),
+              .sum_stride = a->value_size * PANEL,
+              .resumes = true};
+
+    for (; t.skip < a->value_size; t.skip += t.rows) {
+        t.rows = tile_height(a->value_size - t.skip);
+        tile_multiply_transposed(&t);
+        tile_advance(&t);
     }
 }
 
-/* Adds the weighted values. The last tile steps back to stay within a value's row. */
-CPU_FUNCTION void attention_values(const Attention *a, AttentionSpace *s, int64_t keys)
+CPU_INLINE void attention_start(const Attention *a, const Call *call, const AttentionSpace *s,
+                                Queries *q)
 {
-    for (int64_t done = 0; done < a->value_size; done += TILE_ROWS) {
-        const int64_t first = lesser(done, a->value_size - TILE_ROWS);
-        ALIGNED float tile[TILE_ROWS * PANEL];
-        Registers sums;
-
-        tile_clear(sums, TILE_ROWS);
-        for (int64_t key = 0; key < keys; key++) {
-            const float *rows[TILE_ROWS];
-
-            UNROLLED
-            for (int r = 0; r < TILE_ROWS; r++)
-                rows[r] = (const float *)s->table[key] + first + r;
-            tile_step(sums, TILE_ROWS, rows, 0, s->scores + key * PANEL);
-        }
-        tile_store(tile, sums, TILE_ROWS, false);
-        for (int64_t i = done * PANEL_VECTORS; i < (first + TILE_ROWS) * PANEL_VECTORS; i++) {
-            Vector *value = (Vector *)s->values + i;
-
-            *value = *value * ((const Vector *)s->fades)[i % PANEL_VECTORS] +
-                     ((const Vector *)tile)[i - first * PANEL_VECTORS];
-        }
-    }
-}
-
-CPU_INLINE void attention_start(const Attention *a, const Call *call, AttentionSpace *s,
-                                Rows queries)
-{
-    a->q(call, queries, s->rows, s->table);
-    pack_panel(s->queries, s->table, queries.count, 0, a->size);
+    a->q(call, q->rows, s->rows, s->table);
+    pack_panel(q->queries, s->table, q->rows.count, 0, a->size);
     for (int64_t i = 0; i < a->size * PANEL_VECTORS; i++)
-        ((Vector *)s->queries)[i] *= a->scale;
-    memset(s->values, 0, (size_t)a->value_size * PANEL * sizeof(float));
+        ((Vector *)q->queries)[i] *= a->scale;
+    memset(q->values, 0, (size_t)a->value_size * PANEL * sizeof(float));
     for (int c = 0; c < PANEL; c++) {
-        s->peaks[c] = HIDDEN;
-        s->totals[c] = 0;
+        q->peaks[c] = HIDDEN;
+        q->totals[c] = 0;
     }
 }
 
-CPU_INLINE void attention_finish(const Attention *a, const Call *call, AttentionSpace *s,
-                                 Rows queries)
+CPU_INLINE void attention_block(const Attention *a, const Call *call, AttentionSpace *s, Rows keys)
+{
+    const int64_t diagonal = attention_offset(a, call, keys.batch) - keys.first;
+
+    a->k(call, keys, s->rows, s->table);
+    attention_scores(a, s, keys.count);
+    for (Queries *q = s->panels; q < s->panels + s->count; q++) {
+        if (a->adjust)
+            a->adjust(call, q->rows, keys, q->scores);
+        attention_hide(q->scores, keys.count, diagonal + q->rows.first);
+        attention_softmax(a, q, keys.count);
+    }
+    a->v(call, keys, s->rows, s->table);
+    attention_values(a, s, keys.count);
+}
+
+CPU_INLINE void attention_finish(const Attention *a, const Call *call, const AttentionSpace *s,
+                                 Queries *q)
 {
     for (int c = 0; c < PANEL; c++)
-        s->totals[c] = softmax_inverse(s->totals[c]);
-    for (int64_t i = 0; i < a->value_size; i++) {
-        Vector *row = (Vector *)(s->values + i * PANEL);
+        q->totals[c] = softmax_inverse(q->totals[c]);
+    scale_columns(q->values, a->value_size, q->totals);
+    for (int64_t i = 0; i < a->value_size; i++)
+        s->table[i] = q->values + i * PANEL;
+    transpose(s->rows, a->value_size, s->table, a->value_size, 0, q->rows.count);
+    a->store(call, q->rows, s->rows);
+}
 
-        for (int v = 0; v < PANEL_VECTORS; v++)
-            row[v] *= ((const Vector *)s->totals)[v];
-        s->table[i] = row;
+CPU_INLINE AttentionSpace attention_space(const Attention *a, Scratch scratch)
+{
+    AttentionSpace s = {0};
+
+    s.table = take(&scratch, greater(a->block_keys, a->value_size), sizeof(void *));
+    s.rows = take(&scratch, a->block_keys * greater(a->size, a->value_size), sizeof(float));
+
+    float *queries = take(&scratch, TILE_PANELS * a->size * PANEL, sizeof(float));
+    float *scores = take(&scratch, TILE_PANELS * attention_score_stride(a), sizeof(float));
+    float *values = take(&scratch, TILE_PANELS * a->value_size * PANEL, sizeof(float));
+
+    for (int p = 0; p < TILE_PANELS; p++) {
+        s.panels[p].queries = queries + p * a->size * PANEL;
+        s.panels[p].scores = scores + p * attention_score_stride(a);
+        s.panels[p].values = values + p * a->value_size * PANEL;
     }
-    transpose(s->rows, a->value_size, s->table, a->value_size, 0, queries.count);
-    a->store(call, queries, s->rows);
+    return s;
+}
+
+/* The queries from `first` to the next multiple of `size`. */
+CPU_INLINE Rows attention_queries(const Attention *a, int64_t head, int64_t first, int64_t size)
+{
+    return (Rows){head / a->heads, head % a->heads, first,
+                  lesser(size - first % size, a->queries - first)};
 }
 
 CPU_FUNCTION void cpu_attention(const Attention *a, const Call *call)
 {
-    const int64_t blocks = parts(a->queries, PANEL);
-    const int64_t most_rows = greater(a->block_keys, PANEL);
-    Scratch scratch = call->scratch;
-    AttentionSpace s;
+    const int64_t panels = parts(a->queries, PANEL);
+    AttentionSpace s = attention_space(a, call->scratch);
 
-    s.table = take(&scratch, greater(most_rows, a->value_size), sizeof(void *));
-    s.rows = take(&scratch, most_rows * greater(a->size, a->value_size), sizeof(float));
-    s.queries = take(&scratch, a->size * PANEL, sizeof(float));
-    s.scores = take(&scratch, a->block_keys * PANEL, sizeof(float));
-    s.values = take(&scratch, a->value_size * PANEL, sizeof(float));
+    for (int64_t unit = call->first; unit < call->end; unit += s.count) {
+        /* A query meets the keys of a whole tile's queries, however threads divide that tile. */
+        const Rows tile =
+            attention_queries(a, unit / panels, unit % panels * PANEL, TILE_PANELS * PANEL);
+        const Rows seen = attention_keys(a, call, tile);
 
-    for (int64_t unit = call->first; unit < call->end; unit++) {
-        const int64_t first = unit % blocks * PANEL;
-        const Rows queries = {unit / blocks / a->heads, unit / blocks % a->heads, first,
-                              lesser(PANEL, a->queries - first)};
-        const int64_t diagonal = attention_offset(a, call, queries.batch) + first;
-        const Rows seen = attention_keys(a, call, queries);
-
-        attention_start(a, call, &s, queries);
+        s.count = (int)lesser(parts(tile.count, PANEL), call->end - unit);
+        for (int p = 0; p < s.count; p++) {
+            s.panels[p].rows = attention_queries(a, unit / panels, tile.first + p * PANEL, PANEL);
+            attention_start(a, call, &s, &s.panels[p]);
+        }
         for (Rows keys = seen; keys.first < seen.count; keys.first += keys.count) {
             keys.count = lesser(a->block_keys, seen.count - keys.first);
-            a->k(call, keys, s.rows, s.table);
-            attention_scores(a, &s, keys.count);
-            if (a->adjust)
-                a->adjust(call, queries, keys, s.scores);
-            attention_hide(s.scores, keys.count, diagonal - keys.first);
-            attention_softmax(&s, keys.count);
-            a->v(call, keys, s.rows, s.table);
-            attention_values(a, &s, keys.count);
+            attention_block(a, call, &s, keys);
         }
-        attention_finish(a, call, &s, queries);
+        for (int p = 0; p < s.count; p++)
+            attention_finish(a, call, &s, &s.panels[p]);
     }
 }
 

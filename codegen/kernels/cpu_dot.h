@@ -61,7 +61,7 @@ CPU_FUNCTION void cpu_dot(const Dot *d, const Call *call)
             for (int64_t r = 0; r < rows.count; r++)
                 d->dot(a[r], b, d->depth, sums + (r * PANEL + c) * d->element_bytes);
         }
-        d->finish(call, rows, column, sums);
+        d->finish(call, &rows, column, sums);
     }
 }
 

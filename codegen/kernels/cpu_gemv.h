@@ -1,5 +1,6 @@
 /* Products of a few rows with weights, which are read once and widened in registers.
- * A unit is one panel.
+ * A unit is one panel. A core reads memory fastest along several *streams* at once, so a thread
+ * takes a piece from each of several panels in turn.
  *
  * Converting each quantized code to a float would take longer than reading it, so codes are
  * multiplied as integers, in pairs. For that a row is cut into *spans*, and each span becomes
@@ -13,8 +14,12 @@
 enum {
     GEMV_ROWS = 4,
     GEMV_PLANES = 2,
-    GEMV_CHAINS = 4,   /* the most sums that one column's terms are dealt among, to hide latency */
-    GEMV_AHEAD = 2048, /* bytes between the weights in use and those asked for */
+    GEMV_STREAMS = 6, /* at most */
+    GEMV_PIECE = 8,   /* steps of the depth, unless quantized; then a piece is a span */
+    /* Bytes between what a stream uses and what it asks for. */
+    FLOATS_AHEAD = 512,
+    CODES_AHEAD = 2048,
+    SCALES_AHEAD = 256,
 };
 
 typedef struct {
@@ -31,11 +36,14 @@ typedef struct {
 
 typedef struct Gemv Gemv;
 
-/* sums[m][PANEL] = the rows times the panel. */
-typedef void Stream(const Gemv *g, const Panel *p, const GemvRows *x, Vector *sums);
+typedef Vector GemvSums[GEMV_ROWS * PANEL_VECTORS]; /* [m][PANEL] */
+
+/* Adds the rows times each of `count` panels to its sums. */
+typedef void Stream(const Gemv *g, const GemvRows *x, const Panel *panels, int count,
+                    GemvSums *sums);
 
 struct Gemv {
-    int64_t m;
+    int64_t m, streams;
     int64_t planes; /* 0 unless quantized */
     int64_t span;   /* whole words of one group, and at most 128 codes, so that no sum overflows */
     Fetch *a;       /* always computes its rows */
@@ -45,48 +53,49 @@ struct Gemv {
     Finish *finish;
 };
 
-CPU_INLINE void stream_ahead(const void *weights, int bytes)
+CPU_INLINE void prefetch_lines(const void *base, int skip, int bytes)
 {
     UNROLLED
     for (int line = 0; line < bytes; line += CACHE_LINE)
-        prefetch_near(weights, GEMV_AHEAD + line);
+        prefetch_near(base, skip + line);
 }
 
-/* sums[r] += x[r * stride] * the weights of one step of the depth. */
-CPU_INLINE void stream_step(Vector *sums, int m, const float *x, int64_t stride, const char *codes,
-                            Format format)
+/* sums[r] += x[r * stride ...] * the weights of `steps` steps of the depth. */
+CPU_INLINE void stream_piece(GemvSums sums, int m, const float *x, int64_t stride,
+                             const char *codes, int steps, Format format)
 {
+    GemvSums piece = {{0}};
+
+    prefetch_lines(codes, FLOATS_AHEAD, steps * (int)format_step(format));
     UNROLLED
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        const Vector weights = load_vector(codes, v, format);
-
+    for (int k = 0; k < steps; k++) {
         UNROLLED
-        for (int r = 0; r < m; r++)
-            sums[r * PANEL_VECTORS + v] += x[r * stride] * weights;
-    }
-}
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            const Vector weights = load_vector(codes, k * PANEL_VECTORS + v, format);
 
-CPU_INLINE void stream_floats(const Gemv *g, const Panel *p, const float *x, Vector *sums, int m,
-                              Format format)
-{
-    const int chain_count = m * PANEL_VECTORS <= 2 ? 4 : m * PANEL_VECTORS <= 4 ? 2 : 1;
-    const int step = (int)format_step(format);
-    const int64_t depth = g->weights.depth;
-    Vector chains[GEMV_CHAINS][GEMV_ROWS * PANEL_VECTORS] = {{{0}}};
-    int64_t k = 0;
-
-    for (; k + GEMV_CHAINS <= depth; k += GEMV_CHAINS) {
-        stream_ahead(p->codes + k * step, GEMV_CHAINS * step);
-        UNROLLED
-        for (int i = 0; i < GEMV_CHAINS; i++)
-            stream_step(chains[i % chain_count], m, x + k + i, depth, p->codes + (k + i) * step,
-                        format);
+            UNROLLED
+            for (int r = 0; r < m; r++)
+                piece[r * PANEL_VECTORS + v] += x[r * stride + k] * weights;
+        }
     }
-    for (; k < depth; k++)
-        stream_step(chains[0], m, x + k, depth, p->codes + k * step, format);
     UNROLLED
     for (int i = 0; i < m * PANEL_VECTORS; i++)
-        sums[i] = (chains[0][i] + chains[1][i]) + (chains[2][i] + chains[3][i]);
+        sums[i] += piece[i];
+}
+
+CPU_INLINE void stream_floats(const Gemv *g, const float *restrict x, const Panel *panels,
+                              int count, GemvSums *restrict sums, int m, Format format)
+{
+    const int64_t step = format_step(format);
+    const int64_t depth = g->weights.depth;
+    int64_t k = 0;
+
+    for (; k + GEMV_PIECE <= depth; k += GEMV_PIECE)
+        for (int i = 0; i < count; i++)
+            stream_piece(sums[i], m, x + k, depth, panels[i].codes + k * step, GEMV_PIECE, format);
+    for (; k < depth; k++)
+        for (int i = 0; i < count; i++)
+            stream_piece(sums[i], m, x + k, depth, panels[i].codes + k * step, 1, format);
 }
 
 /* Takes the nearest multiples of a step out of `count` values, which keep the remainders.
@@ -135,8 +144,10 @@ CPU_INLINE void stream_word(Integers *sums, int planes, const int16_t *x, int64_
     for (int pair = 0; pair < 16 / bits; pair++) {
         UNROLLED
         for (int v = 0; v < PANEL_VECTORS; v++) {
-            const Shorts codes = (Shorts)words[v] >> pair * bits & (int16_t)((1 << bits) - 1);
+            Shorts codes = (Shorts)words[v] >> pair * bits;
 
+            if ((pair + 1) * bits < 16)
+                codes &= (uint16_t)((1 << bits) - 1);
             UNROLLED
             for (int i = 0; i < planes; i++)
                 sums[i * PANEL_VECTORS + v] = multiply_add_pairs(sums[i * PANEL_VECTORS + v], codes,
@@ -145,77 +156,110 @@ CPU_INLINE void stream_word(Integers *sums, int planes, const int16_t *x, int64_
     }
 }
 
-CPU_INLINE void stream_codes(const Gemv *g, const Panel *p, const GemvRows *x, Vector *sums, int m,
-                             int planes, int bits)
+/* Adds the span of a panel that starts at `k`, in `group`. */
+CPU_INLINE void stream_span(const Gemv *g, const GemvRows *x, const Panel *p, GemvSums sums,
+                            int64_t k, int64_t group, const Span *spans, int m, int planes,
+                            int bits)
+{
+    const int64_t depth = g->weights.depth;
+    const Words *words = (const Words *)(p->codes + k * (bits * PANEL / 8));
+    const Vector *scales = (const Vector *)p->scales + group * PANEL_VECTORS;
+    Integers exact[GEMV_ROWS * GEMV_PLANES * PANEL_VECTORS] = {{0}};
+
+    prefetch_lines(scales, SCALES_AHEAD, PANEL * sizeof(float));
+    for (const int64_t end = lesser(k + g->span, depth); k < end;
+         k += 32 / bits, words += PANEL_VECTORS) {
+        prefetch_lines(words, CODES_AHEAD, PANEL * sizeof(uint32_t));
+        stream_word(exact, m * planes, x->multiples + k, depth, words, bits);
+    }
+    UNROLLED
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        const Vector zeros = panel_zeros(p, group * PANEL_VECTORS + v, bits);
+
+        UNROLLED
+        for (int i = 0; i < m * planes; i++) {
+            const Vector sum = __builtin_convertvector(exact[i * PANEL_VECTORS + v], Vector);
+
+            sums[i / planes * PANEL_VECTORS + v] +=
+                (sum - zeros * spans[i].total) * spans[i].step * scales[v];
+        }
+    }
+}
+
+CPU_INLINE void stream_codes(const Gemv *g, const GemvRows *x, const Panel *panels, int count,
+                             GemvSums *restrict sums, int m, int planes, int bits)
 {
     const Weights *w = &g->weights;
-    const Words *words = (const Words *)p->codes;
     const Span *spans = x->spans;
 
-    memset(sums, 0, (size_t)m * PANEL * sizeof(float));
-    for (int64_t k = 0, group = 0; k < w->depth; spans += m * planes) {
-        const int64_t end = lesser(k + g->span, w->depth);
-        const Vector *scales = (const Vector *)p->scales + group * PANEL_VECTORS;
-        Integers exact[GEMV_ROWS * GEMV_PLANES * PANEL_VECTORS] = {{0}};
-
-        stream_ahead(scales, PANEL * sizeof(float));
-        for (; k < end; k += 32 / bits, words += PANEL_VECTORS) {
-            stream_ahead(words, PANEL * sizeof(uint32_t));
-            stream_word(exact, m * planes, x->multiples + k, w->depth, words, bits);
-        }
-        UNROLLED
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            const Vector zeros = panel_zeros(p, group * PANEL_VECTORS + v, bits);
-
-            UNROLLED
-            for (int i = 0; i < m * planes; i++) {
-                const Vector sum = __builtin_convertvector(exact[i * PANEL_VECTORS + v], Vector);
-
-                sums[i / planes * PANEL_VECTORS + v] +=
-                    (sum - zeros * spans[i].total) * spans[i].step * scales[v];
-            }
-        }
+    for (int64_t k = 0, group = 0; k < w->depth; k += g->span, spans += m * planes) {
         group += k == (group + 1) * w->group && group + 1 < w->groups;
+        for (int i = 0; i < count; i++)
+            stream_span(g, x, &panels[i], sums[i], k, group, spans, m, planes, bits);
     }
 }
 
 #define DEFINE_FLOAT_STREAM(name, m, format)                                                       \
-    static void name(const Gemv *g, const Panel *p, const GemvRows *x, Vector *sums)               \
+    static void name(const Gemv *g, const GemvRows *x, const Panel *panels, int count,             \
+                     GemvSums *sums)                                                               \
     {                                                                                              \
-        stream_floats(g, p, x->values, sums, m, format);                                           \
+        stream_floats(g, x->values, panels, count, sums, m, format);                               \
     }
 
 #define DEFINE_CODE_STREAM(name, m, planes, bits)                                                  \
-    static void name(const Gemv *g, const Panel *p, const GemvRows *x, Vector *sums)               \
+    static void name(const Gemv *g, const GemvRows *x, const Panel *panels, int count,             \
+                     GemvSums *sums)                                                               \
     {                                                                                              \
-        stream_codes(g, p, x, sums, m, planes, bits);                                              \
+        stream_codes(g, x, panels, count, sums, m, planes, bits);                                  \
     }
+
+/* Computes panels [first, end) of a batch. Each stream runs through adjacent ones. */
+CPU_INLINE void gemv_panels(const Gemv *g, const Call *call, const GemvRows *x, Rows rows,
+                            int64_t first, int64_t end)
+{
+    const int64_t rounds = parts(end - first, g->streams);
+    const void *table[GEMV_ROWS];
+
+    /* The first weights arrive while the rows are computed. */
+    for (int64_t panel = first; panel < end; panel += rounds)
+        prefetch_lines(weights_panel(&g->weights, call, rows.batch, panel).codes, 0, FLOATS_AHEAD);
+    g->a(call, rows, x->values, table);
+    if (g->planes)
+        g->make_planes(g, x);
+
+    for (int64_t start = first; start < first + rounds; start++) {
+        ALIGNED GemvSums sums[GEMV_STREAMS];
+        Panel panels[GEMV_STREAMS];
+        int count = 0;
+
+        for (; start + count * rounds < end; count++) {
+            panels[count] = weights_panel(&g->weights, call, rows.batch, start + count * rounds);
+            memset(sums[count], 0, sizeof(GemvSums));
+        }
+        g->stream(g, x, panels, count, sums);
+        for (int i = 0; i < count; i++)
+            g->finish(call, &rows, (start + i * rounds) * PANEL, sums[i]);
+    }
+}
 
 CPU_FUNCTION void cpu_gemv(const Gemv *g, const Call *call)
 {
     const Weights *w = &g->weights;
     const int64_t planes = g->m * g->planes;
     Scratch scratch = call->scratch;
-    ALIGNED Vector sums[GEMV_ROWS * PANEL_VECTORS];
-    const void *table[GEMV_ROWS];
     GemvRows x;
 
     x.values = take(&scratch, g->m * w->depth, sizeof(float));
     x.multiples = take(&scratch, planes * w->depth, sizeof(int16_t));
     x.spans = take(&scratch, planes ? planes * parts(w->depth, g->span) : 0, sizeof(Span));
 
-    for (int64_t unit = call->first; unit < call->end; unit++) {
+    for (int64_t unit = call->first; unit < call->end;) {
         const Rows rows = {unit / w->panels, 0, 0, g->m};
-        const int64_t panel = unit % w->panels;
-        const Panel weights = weights_panel(w, call, rows.batch, panel);
+        const int64_t first = unit % w->panels;
+        const int64_t count = lesser(w->panels - first, call->end - unit);
 
-        if (unit == call->first || panel == 0) {
-            g->a(call, rows, x.values, table);
-            if (planes)
-                g->make_planes(g, &x);
-        }
-        g->stream(g, &weights, &x, sums);
-        g->finish(call, rows, panel * PANEL, sums);
+        gemv_panels(g, call, &x, rows, first, first + count);
+        unit += count;
     }
 }
 

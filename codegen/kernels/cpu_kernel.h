@@ -2,10 +2,10 @@
  * kernel's sizes and points to its generated parts. So an algorithm is compiled once, however many
  * kernels use it, and not at all if none does.
  *
- * A family divides its problem into *units*, and runs any range of them. No sum is split between
- * units, which is why results do not depend on the number of threads.
+ * A family divides its problem into *units*, and each thread runs a *share* of them. No sum is
+ * split between units, which is why results do not depend on the number of threads.
  *
- * The generated file first defines VECTOR_FLOATS, PANEL and TILE_ROWS. */
+ * The generated file first defines VECTOR_FLOATS, PANEL, TILE_ROWS and TILE_PANELS. */
 #ifndef INGOT_KERNELS_CPU_KERNEL_H
 #define INGOT_KERNELS_CPU_KERNEL_H
 
@@ -56,8 +56,9 @@ typedef struct {
  * has a run of 0: its rows are computed into `buffer`, back to back, and have one address each. */
 typedef void Fetch(const Call *call, Rows rows, void *buffer, const void **table);
 
-/* A product's epilogue, on `sums[rows.count][PANEL]`, whose first column is `column`. */
-typedef void Finish(const Call *call, Rows rows, int64_t column, const void *sums);
+/* A product's epilogue, on `sums[rows->count][PANEL]`, whose first column is `column`. It is called
+ * for every tile, where copying `rows` would wait for the stores that made it. */
+typedef void Finish(const Call *call, const Rows *rows, int64_t column, const void *sums);
 
 CPU_INLINE int64_t lesser(int64_t a, int64_t b)
 {

@@ -19,7 +19,7 @@ typedef float Quad VECTOR_OF(float, 4);
 typedef uint32_t Words VECTOR_OF(uint32_t, VECTOR_FLOATS);
 typedef int32_t Integers VECTOR_OF(int32_t, VECTOR_FLOATS);
 typedef uint16_t Halves VECTOR_OF(uint16_t, VECTOR_FLOATS);
-typedef int16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
+typedef uint16_t Shorts VECTOR_OF(uint16_t, 2 * VECTOR_FLOATS);
 
 /* For arrays on the stack, whose vectors would otherwise straddle cache lines. */
 #define ALIGNED _Alignas(VECTOR_FLOATS * sizeof(float))
@@ -96,7 +96,9 @@ CPU_INLINE Integers multiply_add_pairs(Integers sum, Shorts codes, const int16_t
                      : "v"(codes), "v"((Integers){0} + both));
     return sum;
 #elif VECTOR_FLOATS == 4 && defined(__SSE2__)
-    terms = (Integers)__builtin_ia32_pmaddwd128(codes, (Shorts)((Integers){0} + both));
+    typedef int16_t Signed VECTOR_OF(int16_t, 8);
+
+    terms = (Integers)__builtin_ia32_pmaddwd128((Signed)codes, (Signed)((Integers){0} + both));
     return sum + terms;
 #else
     terms = ((Integers)codes & 0xffff) * pair[0] + ((Integers)codes >> 16) * pair[1];

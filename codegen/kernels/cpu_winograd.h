@@ -3,18 +3,17 @@
  * A 4x4 *square* of outputs comes from 6x6 inputs. Inputs and filters are each evaluated at 6x6
  * points; at each point a plain product sums over the channels; and the 36 sums are interpolated.
  * Filters are transformed as they are used, so they keep their size and the layout that cpu_gemm
- * reads. A unit is TILE_ROWS squares by one panel, in cpu_gemm's order. */
+ * reads. The grid's rows are squares, which a thread takes in cpu_gemm's order. */
 #ifndef INGOT_KERNELS_CPU_WINOGRAD_H
 #define INGOT_KERNELS_CPU_WINOGRAD_H
 
-#include "cpu_tile.h"
+#include "cpu_share.h"
 #include "cpu_weights.h"
 
 enum {
     SQUARE = 4,
-    POINTS = 6, /* along one axis: 0, NEAR and FAR with both signs, and infinity */
-    PLANE_GAP =
-        16, /* floats after each point's plane, so that planes fall in different cache sets */
+    POINTS = 6,     /* along one axis: 0, NEAR and FAR with both signs, and infinity */
+    PLANE_GAP = 16, /* floats after each plane, so that planes fall in different cache sets */
 };
 
 /* These lose a few times less precision than the usual 1 and 2. */
@@ -34,31 +33,31 @@ typedef struct {
 typedef void TransformInput(const Winograd *w, const char *input, Corner c, float *to,
                             int64_t stride);
 
-/* Writes to[POINTS][count][PANEL]: one row of points, for `count` channels from `filters`. */
+/* Writes one row of points, `stride` floats apart: [count][PANEL] for the channels from `filters`.
+ */
 typedef void TransformFilters(const Winograd *w, const char *filters, int row, int64_t count,
-                              Vector *to);
+                              float *to, int64_t stride);
 
 struct Winograd {
-    int64_t images, channels;      /* channels are whole vectors */
+    Grid grid;
+    int64_t channels;              /* whole vectors */
     int64_t height, width;         /* of the input */
     int64_t top, left;             /* its padding */
     int64_t out_height, out_width; /* of the output */
-    int64_t block_rows;            /* squares; a multiple of TILE_ROWS */
     int64_t slice;                 /* of the channels */
     int input;                     /* the argument */
     const void *zeros;             /* one pixel of them */
     Weights weights;
     TransformInput *transform_input;
     TransformFilters *transform_filters;
-    Multiply *multiply, *multiply_last;
     Finish *finish;
 };
 
 typedef struct {
-    float *inputs;  /* [points][block_rows][channels] */
-    float *filters; /* [POINTS][slice][PANEL] */
-    float *sums;    /* [points][block_rows][PANEL] */
-    int64_t input_stride, sum_stride;
+    float *inputs;                                   /* [points][block_rows][channels] */
+    float *filters;                                  /* [TILE_PANELS][POINTS][slice][PANEL] */
+    float *sums;                                     /* [TILE_PANELS][points][block_rows][PANEL] */
+    int64_t input_stride, filter_stride, sum_stride; /* between points */
 } WinogradSpace;
 
 CPU_INLINE void evaluate_inputs(Vector *to, int64_t stride, const Vector d[POINTS])
@@ -76,45 +75,53 @@ CPU_INLINE void evaluate_inputs(Vector *to, int64_t stride, const Vector d[POINT
     to[5 * stride] = d[5] + NEAR2 * FAR2 * d[1] - (NEAR2 + FAR2) * d[3];
 }
 
-/* A filter's three taps count as a polynomial. Its value at each point is divided by the product
- * of that point's distances from the other finite ones. */
-#define AT_POINT(p, other2)                                                                        \
-    {                                                                                              \
-        1 / (2 * (p) * (p) * ((p) * (p) - (other2))), 1 / (2 * (p) * ((p) * (p) - (other2))),      \
-            1 / (2 * ((p) * (p) - (other2)))                                                       \
-    }
-
-static const float filter_factors[POINTS][3] = {
-    {1 / (NEAR2 * FAR2), 0, 0}, AT_POINT(NEAR, FAR2),  AT_POINT(-NEAR, FAR2),
-    AT_POINT(FAR, NEAR2),       AT_POINT(-FAR, NEAR2), {0, 0, 1},
-};
-
+/* A filter's three taps count as a polynomial. */
 CPU_INLINE void evaluate_filters(Vector *to, int64_t stride, const Vector g[3])
 {
-    to[0] = filter_factors[0][0] * g[0];
-    UNROLLED
-    for (int point = 1; point < POINTS - 1; point += 2) {
-        const float *factors = filter_factors[point];
-        const Vector even = factors[0] * g[0] + factors[2] * g[2];
+    const Vector near_even = g[0] + NEAR2 * g[2];
+    const Vector far_even = g[0] + FAR2 * g[2];
 
-        to[point * stride] = even + factors[1] * g[1];
-        to[(point + 1) * stride] = even - factors[1] * g[1];
-    }
+    to[0] = g[0];
+    to[stride] = near_even + NEAR * g[1];
+    to[2 * stride] = near_even - NEAR * g[1];
+    to[3 * stride] = far_even + FAR * g[1];
+    to[4 * stride] = far_even - FAR * g[1];
     to[5 * stride] = g[2];
 }
 
+/* The same at one point, that of `row`, for the taps from vector `i`, `stride` vectors apart. */
+CPU_INLINE Vector evaluate_taps(const char *filters, int64_t i, int64_t stride, int row,
+                                Format format)
+{
+    const float point = (row <= 2 ? NEAR : FAR) * (row % 2 ? 1.0F : -1.0F);
+
+    if (row == 0)
+        return load_vector(filters, i, format);
+
+    const Vector last = load_vector(filters, i + 2 * stride, format);
+
+    if (row == POINTS - 1)
+        return last;
+    return (last * point + load_vector(filters, i + stride, format)) * point +
+           load_vector(filters, i, format);
+}
+
+/* Each point's sum is divided by the product of its distances from the other finite points. */
 CPU_INLINE void interpolate(Vector *to, int64_t to_stride, const Vector *m, int64_t stride)
 {
+    const float zero = 1 / (NEAR2 * FAR2);
+    const float near = 1 / (2 * NEAR2 * (NEAR2 - FAR2));
+    const float far = 1 / (2 * FAR2 * (FAR2 - NEAR2));
     const Vector near_sum = m[stride] + m[2 * stride];
     const Vector near_difference = m[stride] - m[2 * stride];
     const Vector far_sum = m[3 * stride] + m[4 * stride];
     const Vector far_difference = m[3 * stride] - m[4 * stride];
 
-    to[0] = m[0] + near_sum + far_sum;
-    to[to_stride] = NEAR * near_difference + FAR * far_difference;
-    to[2 * to_stride] = NEAR2 * near_sum + FAR2 * far_sum;
+    to[0] = zero * m[0] + near * near_sum + far * far_sum;
+    to[to_stride] = near * NEAR * near_difference + far * FAR * far_difference;
+    to[2 * to_stride] = near * NEAR2 * near_sum + far * FAR2 * far_sum;
     to[3 * to_stride] =
-        m[5 * stride] + NEAR2 * NEAR * near_difference + FAR2 * FAR * far_difference;
+        m[5 * stride] + near * NEAR2 * NEAR * near_difference + far * FAR2 * FAR * far_difference;
 }
 
 CPU_INLINE void winograd_input(const Winograd *w, const char *input, Corner c, float *to,
@@ -151,21 +158,17 @@ CPU_INLINE void winograd_input(const Winograd *w, const char *input, Corner c, f
 }
 
 CPU_INLINE void winograd_filters(const Winograd *w, const char *filters, int row, int64_t count,
-                                 Vector *to, Format format)
+                                 float *to, int64_t stride, Format format)
 {
     const int64_t tap = w->channels * PANEL_VECTORS;
-    const float factors[3] = {filter_factors[row][0], filter_factors[row][1],
-                              filter_factors[row][2]};
 
     for (int64_t v = 0; v < count * PANEL_VECTORS; v++) {
         Vector g[3];
 
         UNROLLED
         for (int j = 0; j < 3; j++)
-            g[j] = factors[0] * load_vector(filters, j * tap + v, format) +
-                   factors[1] * load_vector(filters, (3 + j) * tap + v, format) +
-                   factors[2] * load_vector(filters, (6 + j) * tap + v, format);
-        evaluate_filters(to + v, count * PANEL_VECTORS + PLANE_GAP / VECTOR_FLOATS, g);
+            g[j] = evaluate_taps(filters, j * tap + v, 3 * tap, row, format);
+        evaluate_filters((Vector *)to + v, stride / VECTOR_FLOATS, g);
     }
 }
 
@@ -177,9 +180,9 @@ CPU_INLINE void winograd_filters(const Winograd *w, const char *filters, int row
     }                                                                                              \
                                                                                                    \
     static void name##_filters(const Winograd *w, const char *filters, int row, int64_t count,     \
-                               Vector *to)                                                         \
+                               float *to, int64_t stride)                                          \
     {                                                                                              \
-        winograd_filters(w, filters, row, count, to, filter_format);                               \
+        winograd_filters(w, filters, row, count, to, stride, filter_format);                       \
     }
 
 CPU_INLINE Corner winograd_corner(const Winograd *w, int64_t square)
@@ -195,10 +198,11 @@ CPU_INLINE Corner winograd_corner(const Winograd *w, int64_t square)
 CPU_INLINE void winograd_multiply(const Winograd *w, Tile *t, const void **rows,
                                   const float *inputs, int64_t count)
 {
-    for (int64_t first = 0; first < count; first += TILE_ROWS) {
-        for (int r = 0; r < TILE_ROWS; r++)
-            rows[r] = inputs + lesser(first + r, count - 1) * w->channels;
-        (count - first >= TILE_ROWS ? w->multiply : w->multiply_last)(t);
+    for (int64_t first = 0; first < count; first += t->rows) {
+        t->rows = tile_height(count - first);
+        for (int r = 0; r < t->rows; r++)
+            rows[r] = inputs + (first + r) * w->channels;
+        tile_multiply(t);
         tile_advance(t);
     }
 }
@@ -220,62 +224,81 @@ CPU_INLINE void winograd_output(const Winograd *w, const Call *call, const Winog
     for (int64_t i = 0; i < lesser(SQUARE, w->out_height - c.y); i++) {
         const int64_t row = (c.image * w->out_height + c.y + i) * w->out_width + c.x;
 
-        w->finish(call, (Rows){0, 0, row, lesser(SQUARE, w->out_width - c.x)}, panel * PANEL,
+        w->finish(call, &(Rows){0, 0, row, lesser(SQUARE, w->out_width - c.x)}, panel * PANEL,
                   outputs[i]);
     }
 }
 
-/* `inputs` are those of the first of the squares. */
-CPU_INLINE void winograd_panel(const Winograd *w, const Call *call, const WinogradSpace *s,
-                               Rows squares, const float *inputs, int64_t panel)
+/* Sums `count` squares at every point, in `width` panels from that of `filters`. */
+CPU_INLINE void winograd_strip(const Winograd *w, const WinogradSpace *s, int64_t count,
+                               const char *filters, int width)
 {
     const int64_t step = format_step(w->weights.format);
-    const char *filters = weights_panel(&w->weights, call, 0, panel).codes;
     const void *rows[TILE_ROWS];
-    Tile t = {.a = rows, .runs = 1, .run = w->channels};
+    Tile t = {.panels = width,
+              .a = rows,
+              .runs = 1,
+              .run = w->channels,
+              .b_stride = POINTS * s->filter_stride,
+              .sum_stride = POINTS * POINTS * s->sum_stride,
+              .ahead_stride = w->weights.depth * step};
 
     /* The next slice's 9 taps arrive during this one's 36 points. */
-    tile_pace(&t, parts(step, 4), parts(squares.count, TILE_ROWS));
+    tile_pace(&t, parts(step, 4), count);
     for (t.skip = 0; t.skip < w->channels; t.skip += w->slice) {
-        const int64_t next = t.skip + w->slice < w->channels ? t.skip + w->slice : w->weights.depth;
+        const int64_t next =
+            t.skip + w->slice < w->channels ? t.skip + w->slice : width * w->weights.depth;
 
         t.depth = lesser(w->slice, w->channels - t.skip);
         t.resumes = t.skip > 0;
         for (int point = 0; point < POINTS * POINTS; point++) {
-            if (point % POINTS == 0)
-                w->transform_filters(w, filters + t.skip * step, point / POINTS, t.depth,
-                                     (Vector *)s->filters);
-            t.b = s->filters + point % POINTS * (t.depth * PANEL + PLANE_GAP);
+            for (int p = 0; p < width && point % POINTS == 0; p++)
+                w->transform_filters(w, filters + p * t.ahead_stride + t.skip * step,
+                                     point / POINTS, t.depth, s->filters + p * t.b_stride,
+                                     s->filter_stride);
+            t.b = s->filters + point % POINTS * s->filter_stride;
             t.ahead =
                 beyond(filters, (next + point / 4 * w->channels + point % 4 * t.depth / 4) * step);
             t.sums = s->sums + point * s->sum_stride;
-            winograd_multiply(w, &t, rows, inputs + point * s->input_stride, squares.count);
+            winograd_multiply(w, &t, rows, s->inputs + point * s->input_stride, count);
         }
     }
-    for (int64_t i = 0; i < squares.count; i++)
-        winograd_output(w, call, s, s->sums + i * PANEL, winograd_corner(w, squares.first + i),
-                        panel);
+}
+
+/* An odd number of rows parts the planes of sums as the gap does the others. */
+CPU_INLINE WinogradSpace winograd_space(const Winograd *w, Scratch scratch)
+{
+    WinogradSpace s = {.input_stride = w->grid.block_rows * w->channels + PLANE_GAP,
+                       .filter_stride = w->slice * PANEL + PLANE_GAP,
+                       .sum_stride = ((w->grid.block_rows + TILE_LEAST_ROWS) | 1) * PANEL};
+
+    s.inputs = take(&scratch, POINTS * POINTS * s.input_stride, sizeof(float));
+    s.filters = take(&scratch, TILE_PANELS * POINTS * s.filter_stride, sizeof(float));
+    s.sums = take(&scratch, TILE_PANELS * POINTS * POINTS * s.sum_stride, sizeof(float));
+    return s;
 }
 
 CPU_FUNCTION void cpu_winograd(const Winograd *w, const Call *call)
 {
-    const int64_t squares = w->images * parts(w->out_height, SQUARE) * parts(w->out_width, SQUARE);
-    Sweep sweep = {squares, w->block_rows, w->weights.panels, .unit = call->first,
-                   .end = call->end};
-    Scratch scratch = call->scratch;
-    WinogradSpace s = {.input_stride = w->block_rows * w->channels + PLANE_GAP,
-                       .sum_stride = w->block_rows * PANEL + PLANE_GAP};
+    const WinogradSpace s = winograd_space(w, call->scratch);
+    Share share = grid_share(&w->grid, call->share, call->shares);
 
-    s.inputs = take(&scratch, POINTS * POINTS * s.input_stride, sizeof(float));
-    s.filters = take(&scratch, POINTS * (w->slice * PANEL + PLANE_GAP), sizeof(float));
-    s.sums = take(&scratch, POINTS * POINTS * s.sum_stride, sizeof(float));
-    while (sweep_next(&sweep)) {
-        for (int64_t i = 0; sweep.fresh && i < sweep.block.count; i++)
-            w->transform_input(w, call->args[w->input], winograd_corner(w, sweep.block.first + i),
+    for (Rows block; share_take(&share, &w->grid, &block);) {
+        for (int64_t i = 0; i < block.count; i++)
+            w->transform_input(w, call->args[w->input], winograd_corner(w, block.first + i),
                                s.inputs + i * w->channels, s.input_stride);
-        winograd_panel(w, call, &s, sweep.rows,
-                       s.inputs + (sweep.rows.first - sweep.block.first) * w->channels,
-                       sweep.panel);
+        for (int64_t panel = share.first_panel; panel < share.end_panel;) {
+            const int width = share_width(&share, panel);
+
+            winograd_strip(w, &s, block.count, weights_panel(&w->weights, call, 0, panel).codes,
+                           width);
+            for (int64_t i = 0; i < block.count; i++)
+                for (int p = 0; p < width; p++)
+                    winograd_output(w, call, &s,
+                                    s.sums + p * POINTS * POINTS * s.sum_stride + i * PANEL,
+                                    winograd_corner(w, block.first + i), panel + p);
+            panel += width;
+        }
     }
 }
 

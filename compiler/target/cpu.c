@@ -86,14 +86,15 @@ const char *const *cpu_features(const Machine *m)
 }
 
 /* A tile's sums take three quarters of the registers. */
-int cpu_panel(const Machine *m)
+int cpu_tile_columns(const Machine *m)
 {
     return m->vector_floats * (m->vector_registers * 3 / 4 / CPU_TILE_ROWS);
 }
 
-int cpu_lanes(const Machine *m)
+/* Threads divide columns by panels, so one is no wider than a cache line of floats. */
+int cpu_panel(const Machine *m)
 {
-    return (int)min64(cpu_panel(m), 16);
+    return (int)min64(cpu_tile_columns(m), CACHE_LINE_BYTES / CPU_FLOAT_BYTES);
 }
 
 void cpu_divide(Arena *a, Solution *s, int64_t units, double cycles)

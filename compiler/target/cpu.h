@@ -26,8 +26,7 @@ extern const Family *const cpu_families[];
  * errors reach it. 0 for every solution, of any target, but a convolution by Winograd's method. */
 int cpu_error_reach(const Solution *s);
 
-/* See "What the passes ask" in target.h. */
-int cpu_lanes(const Machine *m);
+/* See "What the passes ask" in target.h. A chunk has as many lanes as a panel has columns. */
 int cpu_panel(const Machine *m);
 bool cpu_takes_prologue(const Machine *m, const Product *p);
 bool cpu_takes_attention(const Machine *m, const Attention *attention);

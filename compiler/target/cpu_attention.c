@@ -34,18 +34,18 @@ static void propose_tiled(Arena *a, const Machine *m, const Kernel *k, SolutionL
 {
     const Attention *t = &k->attention;
 
-    if (t->value_size < CPU_TILE_ROWS)
+    if (t->value_size < 2 * CPU_TILE_LEAST_ROWS) /* its tiles would read past a value */
         return;
 
     const int panel = cpu_panel(m);
-    const int64_t most_rows = max64(TILED_KEYS, panel);
+    const int columns = cpu_tile_columns(m);
     Solution *s = add_solution(a, k, list, &cpu_attention_family, TILED_KEYS, panel);
 
-    cpu_reserve(s, max64(most_rows, t->value_size), CPU_POINTER_BYTES);
-    cpu_reserve(s, most_rows * max64(t->size, t->value_size), CPU_FLOAT_BYTES);
-    cpu_reserve(s, t->size * panel, CPU_FLOAT_BYTES);
-    cpu_reserve(s, TILED_KEYS * panel, CPU_FLOAT_BYTES);
-    cpu_reserve(s, t->value_size * panel, CPU_FLOAT_BYTES);
+    cpu_reserve(s, max64(TILED_KEYS, t->value_size), CPU_POINTER_BYTES);
+    cpu_reserve(s, TILED_KEYS * max64(t->size, t->value_size), CPU_FLOAT_BYTES);
+    cpu_reserve(s, t->size * columns, CPU_FLOAT_BYTES);
+    cpu_reserve(s, (TILED_KEYS + CPU_TILE_LEAST_ROWS) * columns, CPU_FLOAT_BYTES);
+    cpu_reserve(s, t->value_size * columns, CPU_FLOAT_BYTES);
     cpu_divide(a, s, t->batch * t->heads * ceil_div(t->queries, panel),
                product_cycles(m, t, round_up(t->queries, panel)));
 }

@@ -8,6 +8,7 @@
 
 enum {
     CPU_TILE_ROWS = 6,
+    CPU_TILE_LEAST_ROWS = 4,
     CPU_GEMV_ROWS = 4,
     CPU_POINTER_BYTES = 8, /* at most */
     CPU_FLOAT_BYTES = 4,
@@ -16,6 +17,9 @@ enum {
 extern const Family cpu_rows_family, cpu_scan_family, cpu_sort_family;
 extern const Family cpu_gemm_family, cpu_winograd_family, cpu_gemv_family, cpu_dot_family;
 extern const Family cpu_attention_family, cpu_decode_family;
+
+/* Of the widest register tile: a whole number of panels. */
+int cpu_tile_columns(const Machine *m);
 
 /* Sets the tasks, the cost on one thread, and the parameter `units`. */
 void cpu_divide(Arena *a, Solution *s, int64_t units, double cycles);

@@ -11,7 +11,12 @@ enum {
     RESIDENT_BYTES = 256 << 10,
     LOW_BLOCK_TILES = 4,
     LONGEST_SPAN = 128,
+    FLOAT_STREAMS = 6,
+    CODE_STREAMS = 2, /* codes take longer to multiply than to read */
     DOT_ROWS = 16,
+    /* Winograd's transforms of one filter, and of one channel of a square, in multiply-adds. */
+    FILTER_TERMS = 300,
+    INPUT_TERMS = 400,
 };
 
 /* Every thread repeats a prologue, so it pays only while it is less work than meeting once more. */
@@ -37,10 +42,15 @@ static double weight_bits(const Kernel *k)
     return layout->bits ? layout->bits : 8 * dtype_bytes(k->args.items[layout->codes].dtype);
 }
 
-/* Of bringing one weight from memory to a tile. */
-static double panel_cycles(const Kernel *k)
+static double reading_cycles(double bytes)
 {
-    return weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE + 0.25;
+    return bytes / STREAM_BYTES_PER_CYCLE;
+}
+
+/* Of bringing one weight from memory to a tile. */
+static double weight_cycles(const Kernel *k)
+{
+    return reading_cycles(weight_bits(k) / 8) + 0.25;
 }
 
 /* Whether a convolution's `a` is a view of a dense input in f32. */
@@ -79,23 +89,33 @@ static int64_t a_run(const Kernel *k, bool *cut)
     return run;
 }
 
-/* The rows in each of as few equal blocks as hold at most `tiles` tiles, or else one. */
-static int64_t even_blocks(int64_t rows, int64_t tiles)
-{
-    const int64_t all = ceil_div(rows, CPU_TILE_ROWS);
-
-    return ceil_div(all, ceil_div(all, max64(tiles, 1))) * CPU_TILE_ROWS;
-}
-
 /* A tall block pays for bringing in `b`. If that stays in the cache anyway, a low one does better,
  * since it completes each row of the result sooner. */
-static int64_t block_rows(const Product *p, bool computed, bool in_place)
+static int64_t block_tiles(const Product *p, bool computed, bool in_place)
 {
     const int64_t tile_bytes = CPU_TILE_ROWS * p->k * CPU_FLOAT_BYTES;
 
     if (in_place && p->n * p->k * CPU_FLOAT_BYTES <= RESIDENT_BYTES)
-        return even_blocks(p->m, LOW_BLOCK_TILES);
-    return even_blocks(p->m, computed ? min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes) : BLOCK_TILES);
+        return LOW_BLOCK_TILES;
+    return computed ? max64(min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes), 1) : BLOCK_TILES;
+}
+
+/* What threads arrange themselves by; see Grid in cpu_share.h. */
+typedef struct {
+    int64_t rows, block_rows;
+    double unit_cycles, row_cycles, panel_cycles;
+} Grid;
+
+static void divide_grid(Arena *a, const Machine *m, const Product *p, Solution *s, Grid g,
+                        double cycles)
+{
+    solution_set(a, s, "grid.block_rows", g.block_rows);
+    solution_set(a, s, "grid.unit_cycles", (int64_t)g.unit_cycles + 1);
+    solution_set(a, s, "grid.row_cycles", (int64_t)g.row_cycles);
+    solution_set(a, s, "grid.panel_cycles", (int64_t)g.panel_cycles);
+    cpu_divide(a, s,
+               p->batch * ceil_div(g.rows, CPU_TILE_LEAST_ROWS) * ceil_div(p->n, cpu_panel(m)),
+               cycles);
 }
 
 static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
@@ -106,33 +126,40 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
         return;
 
     const int panel = cpu_panel(m);
+    const int columns = cpu_tile_columns(m);
     const bool panels = cpu_reads_panels(k);
     bool cut;
     const int64_t run = a_run(k, &cut);
     const bool computed = !run || cut;
     const int64_t b_run = panels ? 0 : cpu_row_run(k, &p->b, DT_F32);
     const bool in_place = panels && weight_bits(k) == 32;
-    const int64_t rows = block_rows(p, computed, in_place);
+    const int64_t rows = min64(p->m, block_tiles(p, computed, in_place) * CPU_TILE_ROWS);
     const int64_t deepest =
-        (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (panel * CPU_FLOAT_BYTES);
+        (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (columns * CPU_FLOAT_BYTES);
     const int64_t slice = round_up(ceil_div(p->k, ceil_div(p->k, deepest)), 16);
     const double b_elements = (double)p->batch * (double)round_up(p->n, panel) * (double)p->k;
-    const double b_cycles = panels ? panel_cycles(k) : 1;
+    const double b_cycles = panels ? weight_cycles(k) : 1;
+    const double panel_elements = (double)panel * (double)p->k;
+    const Grid grid = {
+        .rows = p->m,
+        .block_rows = rows,
+        .unit_cycles = cpu_product_cycles(m, panel_elements),
+        .row_cycles = reading_cycles((double)p->k * CPU_FLOAT_BYTES),
+        .panel_cycles = panel_elements * b_cycles,
+    };
     Solution *s = solution_add(a, list, &cpu_gemm_family);
 
-    solution_set(a, s, "block_rows", rows);
     solution_set(a, s, "slice", slice);
     solution_set(a, s, "a_run", run);
     solution_set(a, s, "a_cut", cut);
     solution_set(a, s, "b_run", b_run);
     cpu_reserve(s, rows * (run ? p->k / run : 1), CPU_POINTER_BYTES);
-    cpu_reserve(s, computed ? min64(rows, p->m) * p->k : 0, CPU_FLOAT_BYTES);
-    cpu_reserve(s, panel, CPU_POINTER_BYTES);
-    cpu_reserve(s, panels || b_run ? 0 : min64(panel, p->n) * p->k, CPU_FLOAT_BYTES);
-    cpu_reserve(s, in_place ? 0 : slice * panel, CPU_FLOAT_BYTES);
-    cpu_reserve(s, rows * panel, CPU_FLOAT_BYTES);
-    cpu_divide(a, s, p->batch * ceil_div(p->m, CPU_TILE_ROWS) * ceil_div(p->n, panel),
-               b_elements * (cpu_product_cycles(m, (double)p->m) + b_cycles));
+    cpu_reserve(s, computed ? rows * p->k : 0, CPU_FLOAT_BYTES);
+    cpu_reserve(s, columns, CPU_POINTER_BYTES);
+    cpu_reserve(s, panels || b_run ? 0 : min64(columns, p->n) * p->k, CPU_FLOAT_BYTES);
+    cpu_reserve(s, in_place ? 0 : slice * columns, CPU_FLOAT_BYTES);
+    cpu_reserve(s, (rows + CPU_TILE_LEAST_ROWS) * columns, CPU_FLOAT_BYTES);
+    divide_grid(a, m, p, s, grid, b_elements * (cpu_product_cycles(m, (double)p->m) + b_cycles));
 }
 
 /* With fewer channels, the transforms cost more than they save. */
@@ -171,23 +198,34 @@ static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, Soluti
         return;
 
     const int panel = cpu_panel(m);
+    const int columns = cpu_tile_columns(m);
     const int64_t channels = p->im2col.channels;
     const int64_t squares = cpu_winograd_squares(&p->im2col);
     const int64_t tile_bytes = POINTS * CPU_TILE_ROWS * channels * CPU_FLOAT_BYTES;
     const int64_t rows =
-        even_blocks(squares, min64(max64(INPUT_BYTES / tile_bytes, 3), MOST_TILES));
+        min64(squares, min64(max64(INPUT_BYTES / tile_bytes, 3), MOST_TILES) * CPU_TILE_ROWS);
     const int64_t slice = ceil_div(channels, ceil_div(channels, 128));
-    const double filters = (double)round_up(p->n, panel) * (double)channels;
-    const double terms = 1.3 * POINTS * (double)squares + 300.0 * (double)ceil_div(squares, rows);
+    const double panel_filters = (double)panel * (double)channels;
+    const double terms =
+        1.3 * POINTS * (double)squares + FILTER_TERMS * (double)ceil_div(squares, rows);
+    const Grid grid = {
+        .rows = squares,
+        .block_rows = rows,
+        .unit_cycles = panel_filters * cpu_product_cycles(m, POINTS),
+        .row_cycles = (double)channels *
+                      (cpu_product_cycles(m, INPUT_TERMS) + reading_cycles(16 * CPU_FLOAT_BYTES)),
+        .panel_cycles =
+            panel_filters * (cpu_product_cycles(m, FILTER_TERMS) + 9 * weight_cycles(k)),
+    };
     Solution *s = solution_add(a, list, &cpu_winograd_family);
 
-    solution_set(a, s, "block_rows", rows);
     solution_set(a, s, "slice", slice);
     cpu_reserve(s, POINTS * (rows * channels + PLANE_GAP), CPU_FLOAT_BYTES);
-    cpu_reserve(s, 6 * (slice * panel + PLANE_GAP), CPU_FLOAT_BYTES);
-    cpu_reserve(s, POINTS * (rows * panel + PLANE_GAP), CPU_FLOAT_BYTES);
-    cpu_divide(a, s, ceil_div(squares, CPU_TILE_ROWS) * ceil_div(p->n, panel),
-               filters * (cpu_product_cycles(m, terms) + 9 * panel_cycles(k)));
+    cpu_reserve(s, columns / panel * 6 * (slice * panel + PLANE_GAP), CPU_FLOAT_BYTES);
+    cpu_reserve(s, POINTS * ((rows + CPU_TILE_LEAST_ROWS) | 1) * columns, CPU_FLOAT_BYTES);
+    divide_grid(a, m, p, s, grid,
+                (double)ceil_div(p->n, panel) * panel_filters *
+                    (cpu_product_cycles(m, terms) + 9 * weight_cycles(k)));
 }
 
 /* The codes that cpu_gemv sums as integers; 0 if the groups do not start on words. */
@@ -209,11 +247,12 @@ static void propose_gemv(Arena *a, const Machine *m, const Kernel *k, SolutionLi
 
     const int panel = cpu_panel(m);
     const double weights = (double)p->batch * (double)round_up(p->n, panel) * (double)p->k;
-    const double reading = weight_bits(k) / 8 / STREAM_BYTES_PER_CYCLE;
+    const double reading = reading_cycles(weight_bits(k) / 8);
     const int planes = !p->layout.bits ? 0 : dtype_is_half(p->dtype) ? 1 : 2;
     const int64_t span = planes ? code_span(&p->layout) : p->k;
     Solution *s = solution_add(a, list, &cpu_gemv_family);
 
+    solution_set(a, s, "streams", planes ? CODE_STREAMS : FLOAT_STREAMS);
     solution_set(a, s, "planes", planes);
     solution_set(a, s, "span", span);
     cpu_reserve(s, p->m * p->k, CPU_FLOAT_BYTES);

@@ -165,7 +165,7 @@ SolutionList target_solutions(Arena *a, const Machine *m, const Kernel *k)
 
 int target_lanes(const Target *t)
 {
-    return t->kind == TARGET_CUDA ? CUDA_LANES : cpu_lanes(t->machines[0]);
+    return t->kind == TARGET_CUDA ? CUDA_LANES : cpu_panel(t->machines[0]);
 }
 
 int target_panel(const Target *t)
