@@ -1,6 +1,7 @@
 #include "codegen/cuda_body.h"
 
 #include "base/checked.h"
+#include "target/epilogue.h"
 
 #include <string.h>
 
@@ -250,23 +251,23 @@ void cuda_emit_epilogue(Writer *w, const Kernel *k, bool staged)
     Inputs in = {.w = w,
                  .kernel = k,
                  .name = "Epilogue",
-                 .row_values = product_row_values(w->arena, product)};
+                 .row_values = epilogue_row_values(w->arena, product)};
 
     for (int i = 0; i < product->segments.count; i++) {
         const Segment *s = &product->segments.items[i];
 
         add_part(&in, &s->body, s->first / product->chunk_width);
-        in.parts.items[i].staged = staged ? segment_plain_store(k->args.items, s) : NULL;
+        in.parts.items[i].staged = staged ? epilogue_plain_store(k, s) : NULL;
     }
     ASSERT(in.parts.count > 0);
     emit_blank(w);
     emit_line(w, "static constexpr int row_values = %d, strip_sums = %d;", in.row_values.count,
-              product_strip_sums(product));
+              epilogue_strip_sums(product));
     if (in.row_values.count)
         emit_row_values(&in);
     emit_inputs(&in);
     emit_function(&in, FINISH);
-    if (product_strip_sums(product))
+    if (epilogue_strip_sums(product))
         emit_function(&in, STORE_STRIPS);
 }
 

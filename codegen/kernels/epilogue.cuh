@@ -28,15 +28,6 @@ struct RowValues {
         if constexpr (K::row_values > 0)
             k.compute_row(batch * K::m + min(row, Index(K::m - 1)), values);
     }
-
-    // Fills a table of a tile's rows, which `threads` threads share out.
-    template <int rows, int threads>
-    static INGOT_DEVICE void fill(RowValues *table, const K &k, Index batch, Index top, int thread)
-    {
-#pragma unroll 1
-        for (int row = thread; K::row_values && row < rows; row += threads)
-            table[row].compute(k, batch, top + row);
-    }
 };
 
 // What the generated finish() is given beside a chunk's accumulators, and gives back.
@@ -86,6 +77,29 @@ struct EpilogueWeights {
     {
         each_part<K>(batch, row, column,
                      [&](int part, Index r, Index chunk) { k.load_weights(parts[part], r, chunk); });
+    }
+};
+
+// What a tile's threads share along its rows, and if the solution is `tabled`, along its columns.
+template <class K, int height>
+struct EpilogueTable {
+    using Index = typename K::Index;
+
+    RowValues<K> rows[K::row_values ? height : 1];
+    EpilogueWeights<K> columns[K::tabled ? K::tile_n / 8 : 1];
+
+    template <int threads>
+    INGOT_DEVICE void compute_rows(const K &k, Index batch, Index top, int thread)
+    {
+#pragma unroll 1
+        for (int row = thread; K::row_values && row < height; row += threads)
+            rows[row].compute(k, batch, top + row);
+    }
+
+    INGOT_DEVICE void load_columns(const K &k, Index left, int thread)
+    {
+        if (K::tabled && thread < K::tile_n / 8)
+            columns[thread].load(k, 0, 0, left + 8 * thread);
     }
 };
 

@@ -6,18 +6,12 @@
 #include "epilogue.cuh"
 #include "slab_ring.cuh"
 
-template <class K>
-struct EpilogueTable {
-    RowValues<K> rows[K::row_values ? K::tile_m : 1];
-    EpilogueWeights<K> columns[K::tabled ? K::tile_n / 8 : 1];
-};
-
 // Shared memory holds four barriers and two tables from `tables_at`. A block's tiles are its turns.
 template <class K>
 class EpilogueRing
 {
     using Ring = SlabRing<K>;
-    using Table = EpilogueTable<K>;
+    using Table = EpilogueTable<K, K::tile_m>;
 
     static INGOT_DEVICE uint32_t full(unsigned turn)
     {
@@ -50,13 +44,11 @@ class EpilogueRing
 #pragma unroll 1
         for (unsigned turn = 0; ring.team + turn * Ring::teams < Ring::tiles; turn++) {
             const auto tile = ring.tile_at(ring.team + turn * Ring::teams);
-            const int chunk = writers - 1 - thread; // the first threads have the most rows
 
             mbarrier_wait(empty(turn), turn / 2 % 2 ^ 1);
-            if (K::tabled && chunk < K::tile_n / 8)
-                table(turn).columns[chunk].load(k, 0, 0, tile.column + 8 * chunk);
-            RowValues<K>::template fill<K::tile_m, writers>(table(turn).rows, k, tile.batch,
-                                                            tile.row, thread);
+            // The first threads have the most rows.
+            table(turn).load_columns(k, tile.column, writers - 1 - thread);
+            table(turn).template compute_rows<writers>(k, tile.batch, tile.row, thread);
             mbarrier_arrive(full(turn));
         }
     }

@@ -196,8 +196,8 @@ class MmaProduct
         }
         if (early_epilogue)
             load_inputs(0);
-        RowValues<K>::template fill<K::tile_m, K::threads>(row_values(), k, tile.batch, tile.row,
-                                                           thread);
+        for (int r = thread; K::row_values && r < K::tile_m; r += K::threads)
+            row_values()[r].compute(k, tile.batch, tile.row + r);
     }
 
     INGOT_DEVICE void accumulate()

@@ -1,11 +1,12 @@
 // A product in about one wave of blocks, where latency is everything.
 //
 // The weights' first slabs are in shared memory, and the rest in L2, before the previous kernel
-// ends. So are the epilogue's weights in registers; its other inputs load while the products run.
+// ends. So are the epilogue's weights at hand; its other inputs load while the products run.
 //
 //   swapped    the weights are wgmma's 64-row operand, so that a tile can have few rows
 //   multicast  this many blocks with the same rows each load a share of `a` for all
 //   split      this many blocks divide k, and each finishes a share of the tile's rows
+//   tabled     the epilogue's weights wait in shared memory, once for all of the tile's rows
 //
 // Each 64 rows of wgmma's take a warpgroup. Two run the epilogue, even if one did no products.
 #pragma once
@@ -40,6 +41,7 @@ class LatencyTile
     static constexpr int sums_at = K::split > 1 ? ring_bytes : 0;
     static constexpr int sums_end = sums_at + K::split * own_units * unit_bytes;
     static constexpr int barriers_at = sums_end > ring_bytes ? sums_end : ring_bytes;
+    static constexpr int table_at = barriers_at + 16 * (K::stages + 1);
 
     static_assert(groups <= 2 && own_rows % 8 == 0 && K::tile_m / K::multicast % 8 == 0);
 
@@ -53,9 +55,9 @@ class LatencyTile
     INGOT_DEVICE uint32_t empty(int stage) const { return full(K::stages + stage); }
     INGOT_DEVICE uint32_t summed() const { return full(2 * K::stages); }
     INGOT_DEVICE uint32_t slot(int stage) const { return base + stage * stage_bytes; }
-    INGOT_DEVICE RowValues<K> *row_values() const
+    INGOT_DEVICE auto &table() const
     {
-        return reinterpret_cast<RowValues<K> *>(shared_memory() + (summed() + 8 - base));
+        return *reinterpret_cast<EpilogueTable<K, own_rows> *>(shared_memory() + table_at);
     }
 
     template <class Box>
@@ -232,31 +234,37 @@ class LatencyTile
     INGOT_DEVICE void work() const
     {
         const int group = shuffle(int(threadIdx.x / 128), 0);
+        // Counted from the last thread, since the second warpgroup may have no products to do.
+        const int helper = WORKERS - 1 - threadIdx.x;
         Epilogue<K> epilogues[items];
         float sums[wide / 2] = {};
 
-        each_item(
-            [&](int i, int, int, Index r, Index c) { epilogues[i].load_weights(k, batch, r, c); });
+        if constexpr (K::tabled)
+            table().load_columns(k, column, helper);
+        else
+            each_item([&](int i, int, int, Index r, Index c) {
+                epilogues[i].load_weights(k, batch, r, c);
+            });
         grid_wait();
         each_item(
             [&](int i, int, int, Index r, Index c) { epilogues[i].load_inputs(k, batch, r, c); });
-        // From the last thread down: the second warpgroup may have no products to do.
-        RowValues<K>::template fill<own_rows, WORKERS>(
-            row_values(), k, batch, row + part * own_rows, WORKERS - 1 - threadIdx.x);
+        table().template compute_rows<WORKERS>(k, batch, row + part * own_rows, helper);
         if (group < groups) {
             multiply(sums, groups > 1 ? group : 0);
             if constexpr (K::split == 1)
                 barrier_sync(1, 128 * groups);
             deposit_all(sums, groups > 1 ? group : 0);
         }
-        if constexpr (K::split == 1 || K::row_values > 0)
+        if constexpr (K::split == 1 || K::row_values > 0 || K::tabled)
             barrier_sync(2, WORKERS);
         if constexpr (K::split > 1)
             mbarrier_wait(summed(), 0);
         each_item([&](int i, int own_row, int chunk, Index r, Index c) {
             float acc[8];
             collect(own_row, chunk, acc);
-            epilogues[i].finish(k, batch, r, c, acc, row_values() + own_row);
+            if constexpr (K::tabled)
+                epilogues[i].take_weights(table().columns[chunk]);
+            epilogues[i].finish(k, batch, r, c, acc, table().rows + own_row);
         });
     }
 

@@ -15,12 +15,6 @@ bool gemm_mma_takes(const Kernel *k);
 /* Whether its `b`, quantized or not, may be read before the previous kernel ends. */
 bool product_weights_are_early(const Kernel *k);
 
-/* Of a table of the epilogue's row values, for one row. */
-static inline int row_value_bytes(Arena *a, const Product *p)
-{
-    return product_row_values(a, p).count * (int)sizeof(float);
-}
-
 /* For an array's initialiser. Among solutions of equal cost, the earlier family's wins. */
 #define CUDA_FAMILIES                                                                              \
     &map_family, &rows_family, &attention_split_family, &attention_tiled_family, &gemv_family,     \

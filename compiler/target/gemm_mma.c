@@ -2,6 +2,7 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/epilogue.h"
 #include "target/residency.h"
 
 #include <math.h>
@@ -75,7 +76,7 @@ static double mma_cost(const Machine *m, const Product *p, const MmaTile *t, con
 }
 
 static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list, const MmaTile *t,
-                int split, double bytes)
+                int split, double bytes, int row_values)
 {
     const Product *p = &k->product;
     const int64_t blocks = p->batch * ceil_div(p->m, t->m) * ceil_div(p->n, t->n) * split;
@@ -87,9 +88,9 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     while (stages > 3 && shared_bytes(p, t, stages) > budget)
         stages--;
 
-    const int rows_at = shared_bytes(p, t, stages), all = rows_at + t->m * row_value_bytes(a, p);
+    const int rows_at = shared_bytes(p, t, stages), all = rows_at + t->m * row_values * (int)sizeof(float);
     /* Whole warps sum strips. */
-    if (product_strip_sums(p) && (t->n % STRIP_WIDTH || t->m * t->n / 8 / split % 32))
+    if (epilogue_strip_sums(p) && (t->n % STRIP_WIDTH || t->m * t->n / 8 / split % 32))
         return;
     if (all > m->shared_bytes || (split > 1 && (slabs < 3 || blocks > 2 * (int64_t)m->processors)))
         return;
@@ -121,11 +122,12 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
 
     const double bytes = kernel_bytes(a, k);
+    const int row_values = epilogue_row_values(a, p).count;
     for (const MmaTile *t = tiles; t < tiles + COUNT(tiles); t++) {
         if ((t->m > 16 && t->m >= 2 * p->m) || (t->n > 16 && t->n >= 2 * p->n))
             continue;
         for (int split = 1; split <= (m->capability >= 90 ? MAX_SPLIT : 1); split *= 2)
-            add(a, m, k, list, t, split, bytes);
+            add(a, m, k, list, t, split, bytes, row_values);
     }
 }
 

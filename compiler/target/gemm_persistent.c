@@ -2,6 +2,7 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/epilogue.h"
 #include "target/residency.h"
 #include "target/tma.h"
 
@@ -49,54 +50,8 @@ typedef struct {
     const Kernel *kernel;
     const Product *product;
     double bytes;
-    ExprList row_values;
-    /* The epilogue's loads for eight columns, and its instructions for one element. */
-    int weight_registers, input_registers, instructions;
-    int weight_bytes; /* at most, for eight columns of any segment */
-    bool weights_by_row;
+    EpilogueNeeds epilogue;
 } Problem;
-
-static void weigh_segment(Arena *a, Problem *p, const Body *body)
-{
-    int registers[2] = {0}, instructions = 2 + body->stages.count;
-    ExprList all = {0};
-    Table seen = {0};
-
-    /* Other warps compute these. */
-    for (int i = 0; i < p->row_values.count; i++)
-        expr_collect(a, p->row_values.items[i], &seen, &(ExprList){0});
-    for (int i = 0; i < body->stages.count; i++)
-        expr_collect(a, body->stages.items[i].value, &seen, &all);
-    for (int i = 0; i < body->stores.count; i++) {
-        const Store *s = &body->stores.items[i];
-        const Expr *roots[] = {s->value, s->index, s->guard};
-
-        for (int j = 0; j < COUNT(roots); j++)
-            if (roots[j])
-                expr_collect(a, roots[j], &seen, &all);
-    }
-    for (int i = 0; i < all.count; i++) {
-        const Expr *x = all.items[i];
-        const int lanes = x->vars & VAR_BIT(VAR_LANE) ? body->lanes : 1;
-
-        if (x->kind == EX_MAP && lanes > 1)
-            instructions += (int)min64(fns[x->fn].cost, 8);
-        if (x->kind != EX_LOAD)
-            continue;
-
-        const bool weight = p->kernel->args.items[x->arg].constant && !x->operands[0]->loads;
-        const bool by_row = x->vars & VAR_BIT(VAR_ROW);
-        p->weights_by_row |= weight && by_row;
-
-        const int bytes = lanes * dtype_bytes(x->via), parts = 8 / p->product->chunk_width;
-        registers[weight] += (int)ceil_div(bytes, 4) * parts;
-        p->weight_bytes += weight ? (int)round_up(bytes, 16) * parts : 0;
-    }
-    p->input_registers = (int)max64(p->input_registers, registers[0]);
-    p->weight_registers = (int)max64(p->weight_registers, registers[1]);
-    p->instructions =
-        (int)max64(p->instructions, instructions * body->lanes / p->product->chunk_width);
-}
 
 static int group_rows(const Choice *c)
 {
@@ -105,21 +60,21 @@ static int group_rows(const Choice *c)
 
 static bool has_tables(const Problem *p, const Choice *c)
 {
-    return c->tabled || (p->row_values.count && !p->product->layout.bits);
+    return c->tabled || (p->epilogue.row_values && !p->product->layout.bits);
 }
 
 /* The strips of the epilogue's loads that fit beside the sums. */
 static int lookahead(const Problem *p, const Choice *c)
 {
     const int rows = group_rows(c) / 32;
-    const int weights = (p->weights_by_row ? rows : 1) * p->weight_registers;
+    const int weights = (p->epilogue.weights_by_row ? rows : 1) * p->epilogue.weight_registers;
     const int given = p->product->layout.bits ? DECODER_REGISTERS
                       : has_tables(p, c)      ? TABLE_REGISTERS * (c->crew == SINGLE ? 2 : 1)
                                               : 0;
     const int spare = SPARE_REGISTERS - (c->crew == SINGLE ? 8 : 0) - given -
-                      rows * p->row_values.count - group_rows(c) * c->n / 128 -
+                      rows * p->epilogue.row_values - group_rows(c) * c->n / 128 -
                       (c->tabled ? weights : 0);
-    const int each = rows * p->input_registers + (c->tabled ? 0 : weights);
+    const int each = rows * p->epilogue.input_registers + (c->tabled ? 0 : weights);
 
     return (int)min64(spare / max64(each, 1), c->n / STRIP_WIDTH);
 }
@@ -130,7 +85,7 @@ static bool needs_table(const Problem *p, Choice c)
     const int without = lookahead(p, &c);
 
     c.tabled = true;
-    return !p->product->layout.bits && !p->weights_by_row && lookahead(p, &c) > without;
+    return !p->product->layout.bits && !p->epilogue.weights_by_row && lookahead(p, &c) > without;
 }
 
 /* The start of the `which`th segment after the first among those that start a tile, or else n. */
@@ -174,8 +129,8 @@ static int64_t tables_at(const Problem *p, const Choice *c)
 
 static int64_t staging_at(const Problem *p, const Choice *c)
 {
-    const int64_t rows = round_up((int64_t)sizeof(float) * max64(c->m * p->row_values.count, 1), 16);
-    const int64_t columns = (int64_t)(c->tabled ? c->n / 8 : 1) * (p->weight_bytes + 16);
+    const int64_t rows = round_up((int64_t)sizeof(float) * max64(c->m * p->epilogue.row_values, 1), 16);
+    const int64_t columns = (int64_t)(c->tabled ? c->n / 8 : 1) * p->epilogue.weight_bytes;
 
     return round_up(tables_at(p, c) + (has_tables(p, c) ? 32 + 2 * (rows + columns) : 0),
                     c->staged ? 128 : 1);
@@ -223,9 +178,9 @@ static double cost(const Problem *p, const Choice *c)
     const double multiplying = (double)tma_slabs(p->product) * slab_cycles(p, c) * crowding;
 
     /* The share of the epilogue's inputs that are not loaded while the products run. */
-    const double late = p->input_registers ? 1 - lookahead(p, c) * STRIP_WIDTH / (double)c->n : 0;
+    const double late = p->epilogue.input_registers ? 1 - lookahead(p, c) * STRIP_WIDTH / (double)c->n : 0;
     const double finishing =
-        c->m * c->n * (0.042 + 0.0115 * p->instructions) + 7.0 * late * c->n / lookahead(p, c) + 40;
+        c->m * c->n * (0.042 + 0.0115 * p->epilogue.instructions) + 7.0 * late * c->n / lookahead(p, c) + 40;
     const double each = c->crew == DIVIDED
                             ? multiplying + finishing
                             : fmax(multiplying, finishing) + 0.03 * fmin(multiplying, finishing);
@@ -265,7 +220,7 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     solution_set(a, s, "tabled", c->tabled);
     solution_set(a, s, "cut_1", cut(product, c, 1));
     solution_set(a, s, "cut_2", cut(product, c, 2));
-    solution_set(a, s, "weights_by_row", p->weights_by_row);
+    solution_set(a, s, "weights_by_row", p->epilogue.weights_by_row);
     solution_set(a, s, "tables_at", tables_at(p, c));
     solution_set(a, s, "staging_at", staging_at(p, c));
     tma_add_maps(a, s, p->kernel, c->m, c->n / c->pair);
@@ -321,10 +276,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
                                  : tma_takes(m, k)))
         return;
 
-    Problem p = {.machine = m, .kernel = k, .product = &k->product, .bytes = kernel_bytes(a, k)};
-    p.row_values = product_row_values(a, &k->product);
-    for (int i = 0; i < k->product.segments.count; i++)
-        weigh_segment(a, &p, &k->product.segments.items[i].body);
+    const Problem p = {m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
     for (int i = 0; i < COUNT(tiles); i++) {
         for (int sharing = 0; sharing < 3; sharing++) {
             Choice c = tiles[i];

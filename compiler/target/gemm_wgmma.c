@@ -2,13 +2,17 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
+#include "target/epilogue.h"
 #include "target/residency.h"
 #include "target/tma.h"
 
 #include <math.h>
 
 enum {
-    THREADS = 288,
+    WORKERS = 256,
+    THREADS = WORKERS + 32,
+    LIGHT_REGISTERS = 60,    /* for sums and loads, of the 96 that two blocks' threads can have */
+    UNTABLED_REGISTERS = 24, /* the most that the epilogue's weights take of them */
     FEW_ROWS = 8, /* are gemv's */
     MAX_CLUSTER = 8,
     MAX_STAGES = 24,
@@ -20,7 +24,8 @@ typedef struct {
     int m, n;
     bool swapped;
     int split, multicast;
-    int stages, row_value_bytes;
+    int stages;
+    bool tabled;
     /* Takes half the shared memory, so that two blocks cannot pile up beside a third. */
     bool padded;
 } Choice;
@@ -44,18 +49,43 @@ static const Choice tiles[] = {
     {.m = 32, .n = 128, .swapped = true},
 };
 
+/* What the choices have in common. */
+typedef struct {
+    const Machine *machine;
+    const Kernel *kernel;
+    const Product *product;
+    double bytes;
+    EpilogueNeeds epilogue;
+} Problem;
+
+/* The runs of eight columns that each thread finishes. */
+static int items(const Choice *c)
+{
+    return (int)ceil_div(c->m / c->split * c->n / 8, WORKERS);
+}
+
+/* Whether a thread's sums and the epilogue's loads leave registers for a second block. */
+static bool is_light(const Problem *p, const Choice *c)
+{
+    const int each = p->epilogue.input_registers + (c->tabled ? 0 : p->epilogue.weight_registers);
+
+    return items(c) <= 2 && (c->swapped ? c->m : c->n) / 2 + items(c) * each <= LIGHT_REGISTERS &&
+           c->n <= 96;
+}
+
 static int stage_bytes(const Choice *c)
 {
     return (c->m + c->n) * TMA_ROW_BYTES;
 }
 
-static int shared_bytes(const Choice *c)
+static int shared_bytes(const Problem *p, const Choice *c)
 {
     const int ring = c->stages * stage_bytes(c);
     const int sums = c->m * c->n / 128 * UNIT_BYTES;
+    const int table = c->m / c->split * p->epilogue.row_values * (int)sizeof(float) +
+                      (c->tabled ? 16 + c->n / 8 * p->epilogue.weight_bytes : 0);
 
-    return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 8 * (2 * c->stages + 1) +
-           c->m / c->split * c->row_value_bytes;
+    return (int)(c->split > 1 ? ring + sums : max64(ring, sums)) + 16 * (c->stages + 1) + table;
 }
 
 static int64_t block_count(const Product *p, const Choice *c)
@@ -65,15 +95,16 @@ static int64_t block_count(const Product *p, const Choice *c)
 }
 
 /* Fitted to times taken inside the graphs of encoders and CNNs on an H100. */
-static double cost(const Machine *m, const Kernel *k, const Choice *c, double bytes)
+static double cost(const Problem *problem, const Choice *c)
 {
-    const Product *p = &k->product;
+    const Machine *m = problem->machine;
+    const Product *p = problem->product;
     const double slabs = (double)ceil_div(tma_slabs(p), c->split),
                  blocks = (double)block_count(p, c);
     /* Large clusters leave some processors over. */
     const double waves = ceil(blocks / (m->processors * (c->split * c->multicast > 2 ? 0.91 : 1)));
-    const bool shares = shared_bytes(c) <= shared_budget(m, 2);
-    const double late = operand_is_early(k->args.items, &p->b) ? slabs - c->stages : slabs;
+    const bool shares = shared_bytes(problem, c) <= shared_budget(m, 2);
+    const double late = product_weights_are_early(problem->kernel) ? slabs - c->stages : slabs;
 
     /* After the wait, a block takes in its rows of `a` and what did not fit of `b`. */
     const double a_bytes = slabs * c->m * TMA_ROW_BYTES, b_bytes = late * c->n * TMA_ROW_BYTES;
@@ -84,21 +115,20 @@ static double cost(const Machine *m, const Kernel *k, const Choice *c, double by
     const double exchanges =
         (c->split > 1 ? 0.2 + c->m * c->n * 1.25e-4 : 0) + (c->multicast > 1 ? 0.25 : 0);
     const double crowding =
-        shared_bytes(c) * 5e-6 + (shares ? 0 : 1.1 * (waves - 1)) +
+        shared_bytes(problem, c) * 5e-6 + (shares ? 0 : 1.1 * (waves - 1)) +
         (blocks > 0.85 * m->processors && blocks <= m->processors ? slabs * stage_bytes(c) * 1e-6
                                                                   : 0);
     const double least =
-        fmax(1.1 * bytes / m->bytes_per_us, 1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m *
+        fmax(1.1 * problem->bytes / m->bytes_per_us, 1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m *
                                                 c->n / (m->flops_per_us / m->processors));
     const double latency = intake + from_l2 + refills + exchanges + crowding;
 
     return 1.0 + fmax(latency, least) + 0.2 * fmin(latency, least) + (c->padded ? 0.01 : 0);
 }
 
-static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, double bytes,
-                SolutionList *list)
+static void add(Arena *a, const Problem *problem, const Choice *c, SolutionList *list)
 {
-    const Product *p = &k->product;
+    const Product *p = problem->product;
     Solution *s = solution_add(a, list, &gemm_wgmma_family);
 
     solution_set(a, s, "tile_m", c->m);
@@ -108,35 +138,38 @@ static void add(Arena *a, const Machine *m, const Kernel *k, const Choice *c, do
     solution_set(a, s, "multicast", c->multicast);
     solution_set(a, s, "stages", c->stages);
     solution_set(a, s, "padded", c->padded);
+    solution_set(a, s, "tabled", c->tabled);
     s->threads = THREADS;
-    s->blocks_per_processor = c->m * c->n <= 64 * 64 * c->split && c->n <= 96 ? 2 : 1;
+    s->blocks_per_processor = is_light(problem, c) ? 2 : 1;
     s->grid[0] = round_up(ceil_div(p->n, c->n), c->multicast) * c->split;
     s->grid[1] = ceil_div(p->m, c->m);
     s->grid[2] = p->batch;
     s->cluster[0] = c->split * c->multicast;
-    s->shared_bytes = c->padded ? shared_budget(m, 2) : shared_bytes(c);
-    s->cost_us = cost(m, k, c, bytes);
-    tma_add_maps(a, s, k, c->m / c->multicast, c->n);
+    s->shared_bytes = c->padded ? shared_budget(problem->machine, 2) : shared_bytes(problem, c);
+    s->cost_us = cost(problem, c);
+    tma_add_maps(a, s, problem->kernel, c->m / c->multicast, c->n);
 }
 
 /* The deepest ring that leaves room for a neighbour, and the deepest of all. */
-static void add_rings(Arena *a, const Machine *m, const Kernel *k, Choice c, double bytes,
-                      SolutionList *list)
+static void add_rings(Arena *a, const Problem *problem, Choice c, SolutionList *list)
 {
-    const int64_t slabs = ceil_div(tma_slabs(&k->product), c.split);
+    const Machine *m = problem->machine;
+    const int64_t slabs = ceil_div(tma_slabs(problem->product), c.split);
     const int budgets[] = {shared_budget(m, 2), m->shared_bytes};
     int previous = 0;
 
+    c.tabled = !problem->epilogue.weights_by_row &&
+               items(&c) * problem->epilogue.weight_registers > UNTABLED_REGISTERS;
     for (int i = 0; i < COUNT(budgets); i++) {
         c.stages = (int)min64(slabs, MAX_STAGES);
-        while (c.stages && shared_bytes(&c) > budgets[i])
+        while (c.stages && shared_bytes(problem, &c) > budgets[i])
             c.stages--;
         if (c.stages > previous && (c.stages == slabs || c.stages >= 3)) {
-            add(a, m, k, &c, bytes, list);
-            c.padded = block_count(&k->product, &c) <= m->processors &&
-                       3 * shared_bytes(&c) < m->shared_bytes;
+            add(a, problem, &c, list);
+            c.padded = block_count(problem->product, &c) <= m->processors &&
+                       3 * shared_bytes(problem, &c) < m->shared_bytes;
             if (c.padded)
-                add(a, m, k, &c, bytes, list);
+                add(a, problem, &c, list);
             c.padded = false;
         }
         previous = c.stages;
@@ -153,7 +186,7 @@ static bool suits(const Machine *m, const Product *p, const Choice *c)
     /* A convolution's windows cannot be multicast, and past its last tap they are not zeros. */
     if (p->im2col.spatial && (c->multicast > 1 || tma_slabs(p) % c->split))
         return false;
-    if (product_strip_sums(p) && c->n % STRIP_WIDTH)
+    if (epilogue_strip_sums(p) && c->n % STRIP_WIDTH)
         return false;
     if ((c->split > 1 && slabs < 2) || ceil_div(p->n, c->n) < c->multicast)
         return false;
@@ -168,16 +201,14 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     if (k->product.m <= FEW_ROWS || !tma_takes(m, k))
         return;
 
-    const double bytes = kernel_bytes(a, k);
-    const int each_row = row_value_bytes(a, &k->product);
+    const Problem problem = {m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
     for (int i = 0; i < COUNT(tiles); i++) {
         Choice c = tiles[i];
 
-        c.row_value_bytes = each_row;
         for (c.split = 1; c.split <= MAX_CLUSTER; c.split *= 2)
             for (c.multicast = 1; c.multicast <= 4; c.multicast *= 2)
                 if (suits(m, &k->product, &c))
-                    add_rings(a, m, k, c, bytes, list);
+                    add_rings(a, &problem, c, list);
     }
 }
 

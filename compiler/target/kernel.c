@@ -5,8 +5,6 @@
 
 #include <string.h>
 
-enum { MAX_ROW_VALUES = 4 }; /* any more are computed for each chunk */
-
 /* One walk over everything in a kernel, which lists its expressions and can spell it out. */
 typedef struct {
     bool spells;
@@ -165,73 +163,6 @@ int64_t operand_batch_unit(const Operand *x)
         if (!(x->index->operands[i]->vars & within))
             unit = gcd64(unit, x->index->factors[i]);
     return unit;
-}
-
-const Store *segment_plain_store(const Arg *args, const Segment *s)
-{
-    for (int i = 0; i < s->body.stores.count; i++) {
-        const Store *store = &s->body.stores.items[i];
-        int64_t pitch, step;
-
-        if (store->arg != NO_ARG && !store->guard && !store->per_row && !store->index->loads &&
-            dtype_is_half(args[store->arg].dtype) &&
-            index_is_adjacent(store->index, s->body.lanes) &&
-            index_stride(store->index, VAR_CHUNK, &step) && step == s->body.lanes &&
-            index_stride(store->index, VAR_ROW, &pitch) && pitch >= s->body.chunks * step)
-            return store;
-    }
-    return NULL;
-}
-
-int product_strip_sums(const Product *p)
-{
-    int most = 0;
-
-    for (int i = 0; i < p->segments.count; i++)
-        most = (int)max64(most, p->segments.items[i].body.stages.count);
-    return most;
-}
-
-static bool has_fold(Arena *a, const Expr *x)
-{
-    ExprList parts = {0};
-
-    expr_collect(a, x, &(Table){0}, &parts);
-    for (int i = 0; i < parts.count; i++)
-        if (parts.items[i]->kind == EX_FOLD)
-            return true;
-    return false;
-}
-
-static void find_row_values(Arena *a, const Expr *x, Table *seen, ExprList *found)
-{
-    void **visited = table_slot(a, seen, &x->id, sizeof x->id);
-
-    if (*visited || !x->loads || found->count == MAX_ROW_VALUES)
-        return;
-    *visited = seen;
-    if (x->vars & ~VAR_BIT(VAR_ROW) || x->late || x->dtype != DT_F32)
-        for (int i = 0; i < x->operand_count; i++)
-            find_row_values(a, x->operands[i], seen, found);
-    else if (has_fold(a, x))
-        list_push(a, found, x);
-}
-
-ExprList product_row_values(Arena *a, const Product *p)
-{
-    ExprList found = {0};
-    Table seen = {0};
-
-    for (int i = 0; i < p->segments.count; i++) {
-        const Body *b = &p->segments.items[i].body;
-
-        for (int j = 0; j < b->stages.count; j++)
-            find_row_values(a, b->stages.items[j].value, &seen, &found);
-        for (int j = 0; j < b->stores.count; j++)
-            if (b->stores.items[j].value)
-                find_row_values(a, b->stores.items[j].value, &seen, &found);
-    }
-    return found;
 }
 
 static const char *product_summary(Arena *a, const Product *p)

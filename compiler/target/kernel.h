@@ -132,16 +132,6 @@ typedef struct {
     List(Segment) segments;
 } Product;
 
-/* A store of all the segment's accumulators' places, to rows of a 16-bit matrix; or NULL. */
-const Store *segment_plain_store(const Arg *args, const Segment *s);
-
-/* The most stages that a segment has. */
-int product_strip_sums(const Product *p);
-
-/* The f32 values in the epilogue that take a fold and depend on the row alone. A family computes
- * them once for all of a tile's columns. */
-ExprList product_row_values(Arena *a, const Product *p);
-
 /* See OP_ATTENTION. q, k and v are in VAR_BATCH, VAR_HEAD (for k and v, the kv head), VAR_ROW
  * (the query or key) and chunks of the head's size. On a GPU they are addressable, with 8 lanes,
  * as `dtype`. The result goes to argument `output`, dense and in that argument's type. */

@@ -1,6 +1,7 @@
 #include "target/tma.h"
 
 #include "base/checked.h"
+#include "target/epilogue.h"
 #include "target/cuda_families.h"
 
 enum { ELEMENT_BYTES = 2, MAX_CORNER = 127, MAX_STEP = 8 };
@@ -163,7 +164,7 @@ bool tma_takes_stores(const Kernel *k)
     for (int i = 0; i < k->product.segments.count; i++) {
         const Segment *s = &k->product.segments.items[i];
 
-        if (s->body.lanes != 8 || !segment_plain_store(k->args.items, s))
+        if (s->body.lanes != 8 || !epilogue_plain_store(k, s))
             return false;
     }
     return k->product.n < INT32_MAX / 2;
@@ -175,7 +176,7 @@ void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k)
 
     for (int i = 0; i < p->segments.count; i++) {
         const Segment *segment = &p->segments.items[i];
-        const Store *store = segment_plain_store(k->args.items, segment);
+        const Store *store = epilogue_plain_store(k, segment);
         int64_t pitch;
 
         index_stride(store->index, VAR_ROW, &pitch);
