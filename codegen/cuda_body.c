@@ -62,7 +62,8 @@ static void add_fetch(Inputs *in, Part *part, const Expr *x)
     int member = 0;
 
     while (member < in->members.count &&
-           (strcmp(in->members.items[member].type, type) != 0 || in->members.items[member].early != early || part_uses(part, member)))
+           (strcmp(in->members.items[member].type, type) != 0 ||
+            in->members.items[member].early != early || part_uses(part, member)))
         member++;
     if (member == in->members.count)
         list_push(a, &in->members, (Member){type, early});

@@ -8,9 +8,10 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 import ingot
-from harness import MODELS, execute
+from harness import MODELS, execute, relative_error
 from sweep import Sweep, rotations
 from test_cuda_families import add_conv, add_einsum, add_linear
+from test_norms import AFTER, F16_ERROR, Network
 
 AWKWARD = ["-D", "D=100", "-D", "H=5", "-D", "T=19", "-D", "B=3", "-D", "LAYERS=2"]
 # A refused cubin is an error to the driver, and the way that a program comes to use its PTX.
@@ -59,6 +60,18 @@ def test_odd_products_and_convolutions_under_memcheck(gpu, seed, arch):
         outputs = under_memcheck(gpu.build(source, *forced, weights=sweep.weights), sweep.inputs)
         for i, expected in enumerate(sweep.expected.values()):
             assert_array_equal(outputs[f"y{i}"], expected, choices)
+
+
+@pytest.mark.parametrize(
+    ("family", "rows"), [("gemm_wgmma", 150), ("gemm_persistent.* staged=[1-9]", 17001)]
+)
+def test_folded_norms_under_memcheck(gpu, family, rows):
+    net = Network(AFTER, "layer_norm", rows, 160)
+    for forced, choices in rotations(
+        gpu, net.source, "--dtype", "f16", rounds=2, family=family, weights=net.weights
+    ):
+        y = under_memcheck(gpu.build(net.source, *forced, weights=net.weights), net.inputs)["y"]
+        assert relative_error(y, net.expected()) < F16_ERROR, choices
 
 
 @pytest.mark.parametrize(("sizes", "shape"), [(AWKWARD, (3, 19)), ([], (1, 128))])

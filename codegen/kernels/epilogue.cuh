@@ -75,8 +75,9 @@ struct EpilogueWeights {
 
     INGOT_DEVICE void load(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column,
-                     [&](int part, Index r, Index chunk) { k.load_weights(parts[part], r, chunk); });
+        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
+            k.load_weights(parts[part], r, chunk);
+        });
     }
 };
 
@@ -116,8 +117,9 @@ class Epilogue
   public:
     INGOT_DEVICE void load_weights(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column,
-                  [&](int part, Index r, Index chunk) { k.load_weights(inputs[part], r, chunk); });
+        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
+            k.load_weights(inputs[part], r, chunk);
+        });
     }
 
     INGOT_DEVICE void take_weights(const EpilogueWeights<K> &weights)
@@ -129,8 +131,9 @@ class Epilogue
 
     INGOT_DEVICE void load_inputs(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column,
-                  [&](int part, Index r, Index chunk) { k.load_inputs(inputs[part], r, chunk); });
+        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
+            k.load_inputs(inputs[part], r, chunk);
+        });
     }
 
     // The caller then stores the context's strips.

@@ -1,6 +1,6 @@
-// What the epilogues of a persistent block's tiles share along rows and columns. The warps that feed
-// no slabs prepare it up to two tiles ahead, so those that multiply need neither wait for its loads
-// nor keep it in registers.
+// What the epilogues of a persistent block's tiles share along rows and columns. The warps that
+// feed no slabs prepare it up to two tiles ahead, so those that multiply need neither wait for its
+// loads nor keep it in registers.
 #pragma once
 
 #include "epilogue.cuh"

@@ -65,7 +65,7 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
     const double share = (double)attention_tiles(at, c.tile_rows) / m->processors / load;
     const double crowding = crowds ? 1 + 0.6 * share : 1;
 
-    return (c.spread ? 1.0 : 0.6) + ceil(load / resident) * 0.7 +
+    return (crowds ? 0.75 : 0.6) + ceil(load / resident) * 0.7 +
            (load > 1 ? load : 0.7) * steps * step * crowding + 0.08 * steps;
 }
 

@@ -88,7 +88,8 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     while (stages > 3 && shared_bytes(p, t, stages) > budget)
         stages--;
 
-    const int rows_at = shared_bytes(p, t, stages), all = rows_at + t->m * row_values * (int)sizeof(float);
+    const int rows_at = shared_bytes(p, t, stages),
+              all = rows_at + t->m * row_values * (int)sizeof(float);
     /* Whole warps sum strips. */
     if (epilogue_strip_sums(p) && (t->n % STRIP_WIDTH || t->m * t->n / 8 / split % 32))
         return;

@@ -11,8 +11,8 @@
 enum {
     MAX_STAGES = 12,
 
-    SPARE_REGISTERS = 204,  /* of a multiplying thread, for its sums and the epilogue's loads */
-    TABLE_REGISTERS = 8, /* that it gives up for the warps that fill the tables of its epilogue */
+    SPARE_REGISTERS = 204, /* of a multiplying thread, for its sums and the epilogue's loads */
+    TABLE_REGISTERS = 8,   /* that it gives up for the warps that fill the tables of its epilogue */
     DECODER_REGISTERS = 24, /* that each multiplying thread gives up for quantized weights */
     PACKED_STAGES = 4,
     PREFETCH_BYTES = 12 << 20,
@@ -117,7 +117,8 @@ static bool prefetches(const Problem *p, const Choice *c)
            (!c->resident || tma_slabs(product) > c->stages);
 }
 
-/* Shared memory holds the ring of slabs with its barriers, the epilogue's tables, and the staged strips.
+/* Shared memory holds the ring of slabs with its barriers, the epilogue's tables, and the staged
+ * strips.
  */
 static int64_t tables_at(const Problem *p, const Choice *c)
 {
@@ -129,7 +130,8 @@ static int64_t tables_at(const Problem *p, const Choice *c)
 
 static int64_t staging_at(const Problem *p, const Choice *c)
 {
-    const int64_t rows = round_up((int64_t)sizeof(float) * max64(c->m * p->epilogue.row_values, 1), 16);
+    const int64_t rows =
+        round_up((int64_t)sizeof(float) * max64(c->m * p->epilogue.row_values, 1), 16);
     const int64_t columns = (int64_t)(c->tabled ? c->n / 8 : 1) * p->epilogue.weight_bytes;
 
     return round_up(tables_at(p, c) + (has_tables(p, c) ? 32 + 2 * (rows + columns) : 0),
@@ -174,25 +176,30 @@ static double cost(const Problem *p, const Choice *c)
 {
     const int64_t count = tile_count(p->product, c), processors = p->machine->processors;
     const double turns = (double)ceil_div(count, min64(block_count(p, c), processors));
-    const double crowding = c->crew != SINGLE ? 1 : count > processors ? 1.14 : 1.28;
+    /* A single crew of few blocks makes up for its speed by letting the next kernel start. */
+    const double single = count > processors ? 1.14 : 8 * count > 7 * processors ? 1.28 : 1.05;
+    const double crowding = c->crew == SINGLE ? single : 1;
     const double multiplying = (double)tma_slabs(p->product) * slab_cycles(p, c) * crowding;
 
     /* The share of the epilogue's inputs that are not loaded while the products run. */
-    const double late = p->epilogue.input_registers ? 1 - lookahead(p, c) * STRIP_WIDTH / (double)c->n : 0;
-    const double finishing =
-        c->m * c->n * (0.042 + 0.0115 * p->epilogue.instructions) + 7.0 * late * c->n / lookahead(p, c) + 40;
-    const double each = c->crew == DIVIDED
-                            ? multiplying + finishing
-                            : fmax(multiplying, finishing) + 0.03 * fmin(multiplying, finishing);
+    const double late =
+        p->epilogue.input_registers ? 1 - lookahead(p, c) * STRIP_WIDTH / (double)c->n : 0;
+    const double finishing = c->m * c->n * (0.042 + 0.0115 * p->epilogue.instructions) +
+                             7.0 * late * c->n / lookahead(p, c) + 40;
+    /* Finishing beside the products is not free: they share the processor's power. */
+    const double each = c->crew == DIVIDED ? multiplying + finishing
+                                           : fmax(multiplying + 0.25 * finishing, finishing);
     const double last = multiplying + finishing * (c->crew == DIVIDED ? 1 : 3);
     const double busy = ((turns - 1) * each + last) / 1750;
     const double streaming = p->bytes / p->machine->bytes_per_us * (0.85 + 0.1 * late);
 
-    /* With so few tiles, more and smaller blocks would start sooner. */
-    const double start = 3 * count < 2 * processors ? 2.2 : 1.4;
+    /* The copy engine helps where stores would hold up the warps that have more to do. */
+    const bool relieves =
+        c->crew != ALTERNATE && (streaming > busy || (turns == 1 && !p->epilogue.input_registers));
+    const double staging = !c->staged ? 1 : relieves ? 0.98 : 1.005;
 
-    return start + (c->pair > 1 ? 0.3 : 0) +
-           0.8 * (fmax(busy, streaming) + 0.35 * fmin(busy, streaming));
+    return 1.7 + (c->pair > 1 ? 0.3 : 0) +
+           0.8 * staging * (fmax(busy, streaming) + 0.35 * fmin(busy, streaming));
 }
 
 static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
@@ -232,7 +239,7 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     s->grid[0] = block_count(p, c);
     s->cluster[0] = c->pair;
     s->shared_bytes = (int)shared_bytes(p, c);
-    s->cost_us = cost(p, c) + c->staged * 0.001;
+    s->cost_us = cost(p, c);
     spread_blocks(p->machine, s);
 }
 

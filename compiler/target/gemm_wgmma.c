@@ -13,7 +13,7 @@ enum {
     THREADS = WORKERS + 32,
     LIGHT_REGISTERS = 60,    /* for sums and loads, of the 96 that two blocks' threads can have */
     UNTABLED_REGISTERS = 24, /* the most that the epilogue's weights take of them */
-    FEW_ROWS = 8, /* are gemv's */
+    FEW_ROWS = 8,            /* are gemv's */
     MAX_CLUSTER = 8,
     MAX_STAGES = 24,
     MAX_GRID = 65535,
@@ -118,12 +118,17 @@ static double cost(const Problem *problem, const Choice *c)
         shared_bytes(problem, c) * 5e-6 + (shares ? 0 : 1.1 * (waves - 1)) +
         (blocks > 0.85 * m->processors && blocks <= m->processors ? slabs * stage_bytes(c) * 1e-6
                                                                   : 0);
-    const double least =
-        fmax(1.1 * problem->bytes / m->bytes_per_us, 1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m *
-                                                c->n / (m->flops_per_us / m->processors));
+    const double least = fmax(1.1 * problem->bytes / m->bytes_per_us,
+                              1.75 * waves * slabs * 2 * TMA_SLAB_DEPTH * c->m * c->n /
+                                  (m->flops_per_us / m->processors));
     const double latency = intake + from_l2 + refills + exchanges + crowding;
 
-    return 1.0 + fmax(latency, least) + 0.2 * fmin(latency, least) + (c->padded ? 0.01 : 0);
+    const double finishing = waves * items(c) * (0.04 + 0.008 * problem->epilogue.instructions);
+    /* Fewer blocks leave room for the next kernel to start, and small ones pile up. */
+    const double placing = blocks * (shares && waves == 1 ? 0.005 : 0.0026) +
+                           0.35 * (ceil(waves / (shares ? 2 : 1)) - 1) + (c->padded ? -0.01 : 0);
+
+    return 0.7 + fmax(latency, least) + 0.2 * fmin(latency, least) + placing + finishing;
 }
 
 static void add(Arena *a, const Problem *problem, const Choice *c, SolutionList *list)

@@ -1,8 +1,8 @@
 #include "target/tma.h"
 
 #include "base/checked.h"
-#include "target/epilogue.h"
 #include "target/cuda_families.h"
+#include "target/epilogue.h"
 
 enum { ELEMENT_BYTES = 2, MAX_CORNER = 127, MAX_STEP = 8 };
 

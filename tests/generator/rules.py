@@ -362,6 +362,26 @@ def paired_columns(b: Builder) -> None:
     b.add(text, first, second, c, s, shape=y.shape, scale=y.scale * (c.scale + s.scale))
 
 
+@rule(1)
+def normed_blocks(b: Builder) -> None:
+    """Norms between products, at sizes where they can be folded."""
+    rows = b.one_of((17,), (3, 8), (40,), (2, 65))
+    width = b.one_of(64, 96, 160)
+    x = project(b, b.shaped("f32", (*rows, b.size(64))), width)
+    for _ in range(b.number(1, 2)):
+        for operator in "+*+":
+            if b.chance(0.4):
+                x = b.add(f"{{}} {operator} {{}}", x, b.weight((width,)), scale=x.scale + 1)
+        y = normalized(b, x)
+        for operator in "*+":
+            if b.chance(0.7):
+                y = b.add(f"{{}} {operator} {{}}", y, b.weight((width,)), scale=y.scale + 1)
+        branch = project(b, y, width)
+        if b.chance(0.5):
+            branch = project(b, smooth(b, branch), width)
+        x = b.add("{} + {}", b.one_of(x, y), branch, scale=x.scale + y.scale + branch.scale)
+
+
 @rule(3)
 def einsum(b: Builder) -> None:
     x = b.operand(1, (*FLOATS, "i32", "i64", "i8"))
