@@ -15,7 +15,7 @@
 #define TEMPLATES "codegen/kernels/"
 
 /* Versions are 100 * major + minor. */
-enum { OLDEST_VERSION = 1200, FIRST_WITH_OWN_CACHE = 1209 };
+enum { OLDEST_VERSION = 1200, FIRST_MINIMAL = 1204, FIRST_WITH_OWN_CACHE = 1209 };
 
 typedef struct NvrtcProgram NvrtcProgram;
 
@@ -206,6 +206,9 @@ static TextList flags_for(Arena *a, const Machine *m)
     list_push(a, &flags, "--std=c++17");
     list_push(a, &flags, "-default-device"); /* for generic lambdas */
     list_push(a, &flags, "--ptxas-options=--verbose");
+    if (nvrtc.version >= FIRST_MINIMAL)
+        list_push(a, &flags,
+                  "--minimal"); /* parsing textures and cudart is a third of a map's time */
     if (nvrtc.version >= FIRST_WITH_OWN_CACHE)
         list_push(a, &flags, "--no-cache"); /* which would start the driver in every job */
     return flags;
