@@ -52,6 +52,10 @@ def test_functions_of_each_element(hardware):
         where(x > 0 and not u < 0.5, x, -1) => where((x > 0) & ~(u < 0.5), x, -1)
         stack([x // 0.75, x % 0.75, x % -0.75, fmod(x, 0.75)])
         stack([a // b, a % b, a // 4, a % -4, fmod(a, b), a ** 2, a >> 1, a & b, ~a])
+        stack([a % [3, -3, 5, 5, -7], a // [3, -3, 5, 5, -7]])
+            => stack([a % tensor([3, -3, 5, 5, -7]), a // tensor([3, -3, 5, 5, -7])])
+        stack([sinh(89 + u / 4), sinh(-89 - u / 4), cosh(-89 - u / 4)])
+            => stack([sinh(v := (89 + u / 4).double()), -sinh(v), cosh(v)])
         trunc_divide(a, b) => div(a, b, rounding_mode="trunc")
         a / b"""
     x = np.concatenate([3 * normal(0, 12), np.float32([0.5, 1.5, -2.5, 7])])
