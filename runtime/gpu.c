@@ -13,12 +13,15 @@ static ingot_status record_done(Gpu *gpu)
     return INGOT_OK;
 }
 
+/* Any other handle may name another stream by the next call: a new one, or another thread's. */
+static bool lasts(const Gpu *gpu, CUstream stream)
+{
+    return !stream || stream == gpu->lanes[0].stream;
+}
+
 static ingot_status switch_stream(Gpu *gpu, CUstream stream)
 {
-    /* This handle names a different stream in each thread. */
-    const bool per_thread = stream == CU_STREAM_PER_THREAD;
-
-    if (gpu->busy && (stream != gpu->stream || per_thread)) {
+    if (gpu->busy && (stream != gpu->stream || !lasts(gpu, stream))) {
         TRY(record_done(gpu));
         TRY(CUDA(StreamWaitEvent, stream, gpu->lanes[0].done, 0));
     }
@@ -43,9 +46,8 @@ static ingot_status gpu_enter(ingot_model *m, void *stream)
 static ingot_status gpu_leave(ingot_model *m)
 {
     Gpu *gpu = m->device;
-    const bool lasts = !gpu->stream || gpu->stream == gpu->lanes[0].stream;
 
-    return ingot_gpu_pop(lasts ? INGOT_OK : record_done(gpu));
+    return ingot_gpu_pop(lasts(gpu, gpu->stream) ? INGOT_OK : record_done(gpu));
 }
 
 static ingot_status gpu_wait(ingot_model *m)

@@ -362,16 +362,18 @@ static void streams(int calls)
 
     OK(CUDA(StreamCreate, &lasting, CU_STREAM_NON_BLOCKING));
     for (int i = 0; i < calls; i++) {
-        CUstream brief;
-
-        OK(CUDA(StreamCreate, &brief, CU_STREAM_NON_BLOCKING));
         OK(ingot_call_async(m, ADD, NULL, ports));
         OK(ingot_call_async(m, ADD, lasting, (void *[]){ports[0], NULL}));
-        OK(ingot_call_async(m, ADD, brief, ports));
-        OK(CUDA(StreamDestroy_v2, brief));
+        for (int turn = 0; turn < 2; turn++) { /* the second may get the first's handle */
+            CUstream brief;
+
+            OK(CUDA(StreamCreate, &brief, CU_STREAM_NON_BLOCKING));
+            OK(ingot_call_async(m, ADD, brief, ports));
+            OK(CUDA(StreamDestroy_v2, brief));
+        }
     }
-    CHECK(spy.calls[CALL_StreamWaitEvent] == 3L * calls);
-    add_one(m, 3 * calls + 1);
+    CHECK(spy.calls[CALL_StreamWaitEvent] == 4L * calls);
+    add_one(m, 4 * calls + 1);
     OK(CUDA(StreamDestroy_v2, lasting));
     ingot_destroy(m);
 }
