@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import MODELS
+from harness import MODELS, relative_error
 
 CUDA = ("--arch", "sm_90a", "--dtype", "f16")
 ROTATED = """
@@ -28,6 +28,12 @@ TIED = """
 entry f(ids: i64[3]) -> (logits) {
     table = param(weights.table, [1001, 64])
     return affine(table[ids], table)
+}"""
+EXPERTS = """
+entry f(x: f32[50, 24], expert: i32[50]) -> (y) {
+    gate, up = param(weights.gate, [4, 40, 24]), param(weights.up, [4, 40, 24])
+    h = silu(routed(x, gate, expert)) * routed(x, up, expert)
+    return routed(h, param(weights.down, [4, 16, 40]), expert)
 }"""
 
 
@@ -56,6 +62,20 @@ def test_a_layer_takes_few_steps_and_no_new_kernel(compiler, model, entry, steps
     commands = [next(e for e in p["entries"] if e["name"] == entry)["commands"] for p in plans]
     assert len(commands[1]) - len(commands[0]) == steps
     assert len({c["kernel"] for c in commands[1]}) == len({c["kernel"] for c in commands[0]})
+
+
+def test_rows_stay_grouped_between_an_experts_layers(target):
+    steps = kinds(target, EXPERTS, "--dtype", "f16")
+    assert steps.count("product") == 2 and steps[steps.index("product") + 1] == "product"
+
+    rng = np.random.default_rng(0)
+    x, expert = rng.standard_normal((50, 24), np.float32), rng.integers(0, 4, 50, np.int32)
+    shapes = {"gate": (4, 40, 24), "up": (4, 40, 24), "down": (4, 16, 40)}
+    w = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    gate, up = (np.einsum("rk,rnk->rn", x, w[name][expert]) for name in ("gate", "up"))
+    expected = np.einsum("rk,rnk->rn", gate / (1 + np.exp(-gate)) * up, w["down"][expert])
+    y = target.run(EXPERTS, {"x": x, "expert": expert}, "--dtype", "f16", weights=w)["y"]
+    assert relative_error(y, expected) < 2e-3
 
 
 def test_a_tied_table_is_stored_once(target):

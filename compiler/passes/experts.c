@@ -5,11 +5,31 @@
  * device. There are enough tiles for any routing, so no row is dropped. */
 #include "passes/common.h"
 
-enum { LEAST_TILE = 16, GREATEST_TILE = 128 };
+enum { LEAST_TILE = 16, GREATEST_TILE = 128, MAX_STEPS = 64 };
 
 static Node *count_true(Graph *g, Node *x)
 {
     return build_cast(g, x, DT_I32);
+}
+
+/* If `x` is an elementwise function of results that were taken from these slots, the same function
+ * of all the slots; else NULL. An expert's hidden layer so stays grouped. */
+static Node *still_grouped(Graph *g, Node *x, const Node *slot, Shape shape, int *steps)
+{
+    Node *operands[MAX_ARITY];
+
+    if (++*steps > MAX_STEPS || shape_last(x->shape) != shape_last(shape))
+        return NULL;
+    if (x->op == OP_FILL)
+        return build_fill(g, x->dtype, shape, x->attrs.value);
+    if (x->op == OP_GATHER && x->input_count == 2 && x->inputs[1] == slot)
+        return build_reshape(g, x->inputs[0], shape);
+    if (x->op != OP_MAP && x->op != OP_RESHAPE)
+        return NULL;
+    for (int i = 0; i < x->input_count; i++)
+        if (!(operands[i] = still_grouped(g, x->inputs[i], slot, shape, steps)))
+            return NULL;
+    return x->op == OP_MAP ? build_like(g, x, operands) : operands[0];
 }
 
 static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
@@ -43,7 +63,10 @@ static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
     Node *passed = build_binary(g, FN_LE, ends, build_iota(g, DT_I32, SHAPE(tiles, 1), 0));
     Node *owner = build_reshape(g, build_reduce(g, FN_ADD, count_true(g, passed), 1), SHAPE(tiles));
 
-    x = build_reshape(g, build_take(g, x, source), SHAPE(tiles, tile, x->shape.dims[1]));
+    const Shape shape = SHAPE(tiles, tile, x->shape.dims[1]);
+    Node *kept = still_grouped(g, x, slot, shape, &(int){0});
+
+    x = kept ? kept : build_reshape(g, build_take(g, x, source), shape);
     x = build_contract(g, x, build_take(g, w, owner));
     return build_take(g, build_reshape(g, x, SHAPE(tiles * tile, w->shape.dims[1])), slot);
 }
