@@ -191,8 +191,8 @@ static void emit_function(const Inputs *in, Phase phase)
     static const char *const signatures[] = {
         "void load_weights(%sWeights &in, Index row, Index chunk)",
         "void load_inputs(%sInputs &in, Index row, Index chunk)",
-        "void finish(const %sInputs &in, Index row, Index chunk, const Accumulator *acc, Context "
-        "&context)",
+        ("void finish(const %sInputs &in, Index row, Index chunk, const Accumulator *acc, "
+         "Context &context)"),
         "void store_strips(Index row, Index chunk, const float *sums)",
     };
     Writer *w = in->w;
