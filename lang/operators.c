@@ -245,8 +245,9 @@ Value operate_binary(Interp *in, Operator op, Value a, Value b)
         return map_pair(in, op, b, a);
     case OPERATOR_AND:
     case OPERATOR_OR:
-        return map_pair(in, op == OPERATOR_AND ? OPERATOR_BIT_AND : OPERATOR_BIT_OR,
-                        as_bool_tensor(in, a), as_bool_tensor(in, b));
+        a = as_bool_tensor(in, a);
+        b = as_bool_tensor(in, b);
+        return map_pair(in, op == OPERATOR_AND ? OPERATOR_BIT_AND : OPERATOR_BIT_OR, a, b);
     case OPERATOR_DIVIDE:
         return divide(in, a, b);
     case OPERATOR_POWER:

@@ -3,7 +3,10 @@
  * A builder reports a broken rule as bad input at `g->loc`, with the shapes in conflict. Axes may
  * count from the end. Builders drop what does nothing (a reshape to the same shape, a cast to the
  * same type), and turn an empty result into a fill, so the node returned may have another operator.
- * Nothing converts types implicitly. */
+ * Nothing converts types implicitly.
+ *
+ * Ids follow the order of building, and break ties in later passes. C leaves the order of a call's
+ * arguments open, so at most one of them may build nodes. */
 #ifndef INGOT_GRAPH_BUILD_H
 #define INGOT_GRAPH_BUILD_H
 

@@ -83,8 +83,9 @@ static Node *spell_out(Graph *g, const Node *n, const Attention *t)
     Node *v = build_cast(g, n->inputs[ATTENTION_V], type);
 
     if (n->inputs[ATTENTION_LENGTH]) {
-        Node *filled = build_binary(g, FN_LT, build_iota(g, DT_I64, SHAPE(t->keys, 1, 1), 0),
-                                    per_batch(g, n->inputs[ATTENTION_LENGTH]));
+        Node *length = per_batch(g, n->inputs[ATTENTION_LENGTH]);
+        Node *filled =
+            build_binary(g, FN_LT, build_iota(g, DT_I64, SHAPE(t->keys, 1, 1), 0), length);
 
         v = build_select(g, filled, v, build_number(g, type, 0));
     }

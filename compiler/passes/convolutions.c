@@ -153,8 +153,8 @@ static void merge_groups(Conv *c, int64_t factor)
     Shape shape = c->w->shape;
     const int64_t inputs = shape_last(shape);
     const Shape diagonal = SHAPE(factor, 1, 1, factor, 1);
-    Node *own = build_binary(g, FN_EQ, build_iota(g, DT_I32, diagonal, 0),
-                             build_iota(g, DT_I32, diagonal, 3));
+    Node *input_group = build_iota(g, DT_I32, diagonal, 3);
+    Node *own = build_binary(g, FN_EQ, build_iota(g, DT_I32, diagonal, 0), input_group);
     Node *w = build_reshape(g, c->w,
                             SHAPE(c->groups / factor, factor, shape.dims[0] / c->groups,
                                   shape_stride(shape, 0) / inputs, 1, inputs));
@@ -187,8 +187,11 @@ static Node *lower_convolution(Graph *g, void *context, const Node *old, Node *n
         merge_groups(&c, factor);
     if (c.groups == 1 && should_fold_strides(&c, tensor_cores))
         fold_strides(&c);
-    if (c.groups == 1 && is_pointwise(&c))
-        return build_reshape(g, build_contract(g, as_matrix(g, c.x), as_matrix(g, c.w)), c.result);
+    if (c.groups == 1 && is_pointwise(&c)) {
+        Node *w = as_matrix(g, c.w);
+
+        return build_reshape(g, build_contract(g, as_matrix(g, c.x), w), c.result);
+    }
     return build_conv(g, c.x, c.w, c.axes, c.groups);
 }
 

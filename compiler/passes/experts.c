@@ -54,8 +54,9 @@ static Node *grouped(Graph *g, Node *x, Node *w, Node *expert)
     Node *first = build_binary(g, FN_MUL, build_binary(g, FN_SUB, ends, needed), size);
     Node *rank = build_gather(g, seen, (Node *[]){expert, row}, 2, true);
     Node *slot = build_binary(g, FN_ADD, build_take(g, first, expert), rank);
-    slot = build_binary(g, FN_MAX, build_binary(g, FN_SUB, slot, build_integer(g, DT_I32, 1)),
-                        build_integer(g, DT_I32, 0));
+    Node *zero = build_integer(g, DT_I32, 0);
+    slot =
+        build_binary(g, FN_MAX, build_binary(g, FN_SUB, slot, build_integer(g, DT_I32, 1)), zero);
 
     /* Empty slots compute row 0 again, and empty tiles use the last expert. */
     Node *source = build_scatter(g, build_fill(g, DT_I32, SHAPE(tiles * tile), (Scalar){0}), row,

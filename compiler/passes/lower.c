@@ -154,9 +154,9 @@ const Expr *lower_tap(Lowering *l, Node *n, const Expr *pixel, const Expr *tap, 
     for (int i = 0; i < taps.rank; i++) {
         const WindowAxis *axis = &n->attrs.window.axes[i];
         const int64_t size = x->shape.dims[1 + i];
-        const Expr *along =
-            index_join(p, coordinate(p, pixels, 1 + i, pixel), axis->stride,
-                       index_affine(p, coordinate(p, taps, i, tap), axis->dilation, -axis->before));
+        const Expr *reach =
+            index_affine(p, coordinate(p, taps, i, tap), axis->dilation, -axis->before);
+        const Expr *along = index_join(p, coordinate(p, pixels, 1 + i, pixel), axis->stride, reach);
 
         inside = expr_binary(p, FN_AND, inside, expr_within(p, along, size));
         index = index_join(p, index, size, index_confine(p, along, size));

@@ -275,8 +275,11 @@ static Node *restate_sum(const Folding *f, Moments *m, Node *term)
     if (!gap)
         return m->squares;
 
-    Node *excess = times(g, gap, minus(g, times(g, gap, length), plus(g, m->total, m->total)));
-    return build_binary(g, FN_MAX, plus(g, m->squares, excess), build_number(g, DT_F32, 0));
+    /* The sum of (z - gap)^2, which rounding must not take below zero. */
+    Node *twice = plus(g, m->total, m->total);
+    Node *excess = times(g, gap, minus(g, times(g, gap, length), twice));
+    Node *zero = build_number(g, DT_F32, 0);
+    return build_binary(g, FN_MAX, plus(g, m->squares, excess), zero);
 }
 
 /* A value of each row, from the moments alone; NULL if it needs more. */
@@ -308,8 +311,8 @@ static void apply_gain(Graph *g, Fold *fold, Node *z, Node *gain)
         return;
     }
 
-    Node *greatest = build_binary(g, FN_MAX, build_number(g, DT_F32, FLT_MIN),
-                                  build_reduce(g, FN_MAX, build_unary(g, FN_ABS, gain), 0));
+    Node *greatest = build_reduce(g, FN_MAX, build_unary(g, FN_ABS, gain), 0);
+    greatest = build_binary(g, FN_MAX, build_number(g, DT_F32, FLT_MIN), greatest);
     fold->gain = build_binary(g, FN_DIV, gain, greatest);
     fold->u = times(g, z, fold->gain);
     fold->factor = times(g, fold->factor, greatest);
@@ -325,9 +328,11 @@ static Fold *fold_norm(const Folding *f, const Norm *norm)
     if (!x->sum.from_product || x->sum.precise || length % STRIP_WIDTH ||
         length < 2 * STRIP_WIDTH || length > MAX_STRIPS * STRIP_WIDTH)
         return NULL;
-    if (norm->centre && x->sum.vector)
-        m.offset = build_binary(g, FN_DIV, build_reduce(g, FN_ADD, x->sum.vector, 0),
-                                row_length(g, norm->x));
+    if (norm->centre && x->sum.vector) {
+        Node *count = row_length(g, norm->x);
+
+        m.offset = build_binary(g, FN_DIV, build_reduce(g, FN_ADD, x->sum.vector, 0), count);
+    }
 
     Node *z = minus(g, x->now, m.offset);
     if (m.offset && !is_added_to(f, norm->x))
@@ -383,8 +388,12 @@ static Fold fold_product(const Folding *f, Fold fold, const Node *product)
 
 static Sum folded_sum(Graph *g, const Fold *fold, bool from_product)
 {
-    return (Sum){plus(g, times(g, fold->u, fold->factor), times(g, fold->drift, fold->gain)),
-                 fold->shift, from_product, .folded = true};
+    Node *drift = times(g, fold->drift, fold->gain);
+
+    return (Sum){.dynamic = plus(g, times(g, fold->u, fold->factor), drift),
+                 .vector = fold->shift,
+                 .from_product = from_product,
+                 .folded = true};
 }
 
 static Node *visit(Graph *g, void *context, const Node *old, Node *n)

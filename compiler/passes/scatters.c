@@ -27,9 +27,10 @@ static Node *sort_keys(Graph *g, const Node *n, Node *const *indices, int axes, 
                              build_binary(g, FN_LE, build_integer(g, DT_I64, 0), index));
         valid = build_binary(g, FN_AND, valid, build_binary(g, FN_LT, index, size));
     }
+
+    Node *place = build_iota(g, DT_I64, key->shape, 0);
     return build_select(g, valid, key,
-                        build_binary(g, FN_SUB, build_integer(g, DT_I64, -1),
-                                     build_iota(g, DT_I64, key->shape, 0)));
+                        build_binary(g, FN_SUB, build_integer(g, DT_I64, -1), place));
 }
 
 static Node *combine_runs(Graph *g, Fn combine, Node *updates, Node *keys)
@@ -70,8 +71,9 @@ static Node *make_unique(Graph *g, void *context, const Node *old, Node *n)
         build_take(g, build_reshape(g, updates, SHAPE(count, node_count(updates) / count)), order);
     if (!mode.replaces)
         updates = combine_runs(g, mode.combine, updates, keys);
-    mask = build_binary(g, FN_AND, build_take(g, mask, order),
-                        build_binary(g, FN_NE, keys, shifted(g, keys, -1, dtype_lowest(DT_I64))));
+
+    Node *ends_run = build_binary(g, FN_NE, keys, shifted(g, keys, -1, dtype_lowest(DT_I64)));
+    mask = build_binary(g, FN_AND, build_take(g, mask, order), ends_run);
     for (int i = 0; i < axes; i++)
         indices[i] = build_take(g, indices[i], order);
     for (int i = axes; i < n->shape.rank; i++)

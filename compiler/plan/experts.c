@@ -141,10 +141,11 @@ static void count_entry(Graph *g, const Experts *e, int entry, int state)
                   count_run(g, choices + first, end - first, e->layers.items[first].count));
         routes |= choices[first] != NULL;
     }
-    if (routes)
-        build_write(g, entry, state,
-                    build_binary(g, FN_ADD, build_state_read(g, entry, state),
-                                 build_concat(g, parts.items, parts.count, 0)));
+    if (!routes)
+        return;
+
+    Node *uses = build_concat(g, parts.items, parts.count, 0);
+    build_write(g, entry, state, build_binary(g, FN_ADD, build_state_read(g, entry, state), uses));
 }
 
 Experts experts_find(Graph *g)
