@@ -73,7 +73,7 @@ static void add_fetch(Inputs *in, Part *part, const Expr *x)
 /* Fetches the loads and the folds that need no result of the kernel's own. */
 static void find_fetches(Inputs *in, Part *part, const Expr *x)
 {
-    void **seen = x ? table_slot(in->w->arena, &part->seen, &x->id, sizeof x->id) : NULL;
+    void **seen = x ? table_slot_id(in->w->arena, &part->seen, x->id) : NULL;
 
     if (!seen || *seen || !x->loads)
         return;
@@ -94,7 +94,7 @@ static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
     Part part = {.body = body, .first_chunk = first_chunk};
 
     for (int i = 0; i < in->row_values.count; i++)
-        *table_slot(in->w->arena, &part.seen, &in->row_values.items[i]->id, sizeof(int)) = in;
+        *table_slot_id(in->w->arena, &part.seen, in->row_values.items[i]->id) = in;
     for (int i = 0; i < body->stages.count; i++)
         find_fetches(in, &part, body->stages.items[i].value);
     for (int i = 0; i < body->stores.count; i++) {

@@ -33,11 +33,6 @@ const Flag shared_flags[] = {
     {0},
 };
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 /* Other tools take a checkpoint as the model. */
 static const char *read_model(const Args *args)
 {
@@ -57,8 +52,8 @@ static const char *read_name(Arena *a, const Args *args)
 {
     const char *given = args_text(args, "--name");
     const char *name = text_as_identifier(a, given ? given : path_stem(a, args->operand));
-    const bool reserved =
-        strcmp(name, "ingot") == 0 || starts_with(name, "ingot_") || strcasestr(name, "makefile");
+    const bool reserved = strcmp(name, "ingot") == 0 || text_starts_with(name, "ingot_") ||
+                          strcasestr(name, "makefile");
 
     if (given && strcmp(given, name) != 0)
         usage_error(args, "--name needs a C identifier that starts with a letter, not '%s'", given);
@@ -73,7 +68,7 @@ static Target read_target(Arena *a, const Args *args)
 
     if (kind && strcmp(kind, "cuda") != 0 && strcmp(kind, "cpu") != 0)
         usage_error(args, "--target is cuda or cpu, not '%s'", kind);
-    if (kind ? strcmp(kind, "cpu") == 0 : archs && !starts_with(archs, "sm_"))
+    if (kind ? strcmp(kind, "cpu") == 0 : archs && !text_starts_with(archs, "sm_"))
         return target_create(a, TARGET_CPU, archs);
     if (archs)
         return target_create(a, TARGET_CUDA, archs);
@@ -99,7 +94,7 @@ static QuantFormat read_quantization(const Args *args)
 
     if (!text)
         return (QuantFormat){0};
-    if (starts_with(text, "int") && text[3] && strchr("842", text[3])) {
+    if (text_starts_with(text, "int") && text[3] && strchr("842", text[3])) {
         const int bits = text[3] - '0';
         QuantFormat format = {bits, bits == 8 ? 0 : DEFAULT_GROUP, false};
         char *end = (char *)text + 4;

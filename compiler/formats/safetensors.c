@@ -30,11 +30,6 @@ typedef struct {
     int64_t begin, end;
 } Extent;
 
-static int64_t tensor_bytes(const Tensor *t)
-{
-    return shape_count(t->shape) * dtype_bytes(t->dtype);
-}
-
 static DType type_named(const char *name)
 {
     for (DType t = DT_BOOL; t < DT_COUNT; t++)
@@ -109,10 +104,10 @@ static StoredTensor read_tensor(Arena *a, const Loc *loc, const json_t *entry, E
         shape_append(loc, &t.tensor.shape, read_size(loc, e.name, dims, i));
     shape_check(loc, t.tensor.shape);
     t.tensor.dtype = type_named(t.stored_type);
-    if (t.tensor.dtype && tensor_bytes(&t.tensor) != e.end - e.begin)
+    if (t.tensor.dtype && type_bytes(t.tensor.dtype, t.tensor.shape) != e.end - e.begin)
         fail_at(loc, "tensor '%s' is %s, which takes %" PRId64 " bytes, but it is given %" PRId64,
-                e.name, type_text(a, t.tensor.dtype, t.tensor.shape), tensor_bytes(&t.tensor),
-                e.end - e.begin);
+                e.name, type_text(a, t.tensor.dtype, t.tensor.shape),
+                type_bytes(t.tensor.dtype, t.tensor.shape), e.end - e.begin);
     return t;
 }
 
@@ -179,7 +174,7 @@ static const char *header_text(Arena *a, const StoredTensor *tensors, int count)
     json_int_t offset = 0;
 
     for (const StoredTensor *t = tensors; t < tensors + count; t++) {
-        const json_int_t end = offset + tensor_bytes(&t->tensor);
+        const json_int_t end = offset + type_bytes(t->tensor.dtype, t->tensor.shape);
         json_t *dims = json_array();
 
         for (int axis = 0; axis < t->tensor.shape.rank; axis++)
@@ -209,6 +204,7 @@ void checkpoint_write(Arena *a, const char *path, const StoredTensor *tensors, i
     draft_write(d, &length, LENGTH_BYTES);
     draft_write(d, header, length);
     for (int i = 0; i < count; i++)
-        draft_write(d, sorted[i].tensor.data, (size_t)tensor_bytes(&sorted[i].tensor));
+        draft_write(d, sorted[i].tensor.data,
+                    (size_t)type_bytes(sorted[i].tensor.dtype, sorted[i].tensor.shape));
     draft_commit(d);
 }

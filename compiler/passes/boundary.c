@@ -79,17 +79,13 @@ static void measure_chain(const Node *n, Use *uses)
 /* The elements of its operands that a node combines for one of its own. */
 static int64_t fold_length(const Node *n)
 {
-    int64_t taps = 1;
-
     switch (n->op) {
     case OP_REDUCE:
         return n->inputs[0]->shape.dims[n->attrs.fold.axis];
     case OP_CONV:
         return shape_stride(n->inputs[1]->shape, 0);
     case OP_WINDOW:
-        for (int i = 0; i < n->shape.rank - 2; i++)
-            taps *= n->attrs.window.axes[i].taps;
-        return taps;
+        return node_tap_count(n);
     default:
         return 1;
     }

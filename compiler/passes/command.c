@@ -12,7 +12,7 @@ Buffer *buffer_create(Arena *a, BufferKind kind, const char *name, DType dtype, 
                   .name = name,
                   .dtype = dtype,
                   .shape = shape,
-                  .bytes = shape_count(shape) * dtype_bytes(dtype)};
+                  .bytes = type_bytes(dtype, shape)};
     return b;
 }
 
@@ -127,7 +127,7 @@ int sketch_weight(Sketch *sketch, Node *n, DType storage)
 {
     Fusion *f = sketch->fusion;
     Node *recipe = without_reshape(build_cast(f->graph, without_reshape(n), storage));
-    void **buffer = table_slot(f->arena, &f->weights, &recipe->id, sizeof recipe->id);
+    void **buffer = table_slot_id(f->arena, &f->weights, recipe->id);
 
     if (!*buffer) {
         Buffer *b =

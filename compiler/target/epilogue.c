@@ -59,7 +59,7 @@ static bool has_fold(Arena *a, const Expr *x)
 
 static void find_row_values(Arena *a, const Expr *x, Table *seen, ExprList *found)
 {
-    void **visited = table_slot(a, seen, &x->id, sizeof x->id);
+    void **visited = table_slot_id(a, seen, x->id);
 
     if (*visited || !x->loads || found->count == MAX_ROW_VALUES)
         return;
@@ -95,7 +95,7 @@ static void weigh_segment(Arena *a, const Kernel *k, ExprList row_values, const 
     Table seen = {0};
 
     for (int i = 0; i < row_values.count; i++)
-        *table_slot(a, &seen, &row_values.items[i]->id, sizeof(int)) = needs;
+        *table_slot_id(a, &seen, row_values.items[i]->id) = needs;
     for (int i = 0; i < roots.count; i++)
         expr_collect(a, roots.items[i], &seen, &all);
     for (int i = 0; i < all.count; i++) {

@@ -37,7 +37,7 @@ static void walk_expr(Walk *w, const Expr *x)
         return;
     }
 
-    void **number = table_slot(a, &w->numbers, &x->id, sizeof x->id);
+    void **number = table_slot_id(a, &w->numbers, x->id);
     if (*number) {
         if (w->spells)
             emit(&w->text, " #%d", *(int *)*number);

@@ -11,19 +11,13 @@ void program_drop_unused_weights(Arena *a, Program *p)
         for (int i = 0; i < p->routines.items[e].commands.count; i++) {
             const Command *c = p->routines.items[e].commands.items[i];
 
-            for (int arg = 0; arg < c->kernel->args.count; arg++) {
-                const uintptr_t key = (uintptr_t)c->bindings[arg].buffer;
-
-                *table_slot(scratch, &used, &key, sizeof key) = c->bindings[arg].buffer;
-            }
+            for (int arg = 0; arg < c->kernel->args.count; arg++)
+                *table_slot_address(scratch, &used, c->bindings[arg].buffer) = p;
         }
     }
-    for (int i = 0; i < p->weights.count; i++) {
-        const uintptr_t key = (uintptr_t)p->weights.items[i];
-
-        if (table_get(&used, &key, sizeof key))
+    for (int i = 0; i < p->weights.count; i++)
+        if (table_get_address(&used, p->weights.items[i]))
             list_push(a, &kept, p->weights.items[i]);
-    }
     p->weights = kept;
     arena_free(scratch);
 }
