@@ -30,7 +30,7 @@ static void emit_prefetches(Emitter *e, Printer *p, const Body *body)
     for (int i = 0; i < body->stores.count; i++) {
         const Store *store = &body->stores.items[i];
 
-        if (store->arg != NO_ARG && !store->per_row) {
+        if (store->arg != NO_ARG) {
             emit_prefetch(e, p, body, store->arg, store->index);
             expr_collect(e->arena, store->value, &seen, &used);
         }
@@ -47,7 +47,7 @@ static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
     const char *type = print_type(expr_type(e->kernel->product.dtype));
     Writer *w = e->writer;
 
-    ASSERT(body->stages.count == 0);
+    ASSERT(body->stages.count == 0); /* so no store is per row */
     p->lanes = body->lanes;
     emit_open(w, "for (int64_t c = 0; c < PANEL; c += %d)", width);
 
@@ -62,14 +62,6 @@ static void emit_segment(Emitter *e, Printer *p, const Segment *segment)
         e->solution->family != &cpu_dot_family)
         emit_prefetches(e, p, body);
     print_stores(p, body, false);
-    for (int i = 0; i < body->stores.count; i++) {
-        if (body->stores.items[i].per_row) {
-            emit_line(w, "if (chunk != 0)");
-            emit_line(w, "    continue;");
-            print_stores(p, body, true);
-            break;
-        }
-    }
     cpu_loop_end(p, mark);
 }
 

@@ -225,8 +225,6 @@ static void emit_attention(Writer *w, const Kernel *k)
     emit_flag(w, "has_bias", t->bias);
     emit_flag(w, "has_length", t->length);
     emit_flag(w, "causal", t->offset);
-    emit_flag(w, "mask_per_query", t->mask && t->mask->vars & VAR_BIT(VAR_ROW));
-    emit_flag(w, "bias_per_query", t->bias && t->bias->vars & VAR_BIT(VAR_ROW));
     emit_operand(w, k, "q", &t->q, t->dtype);
     emit_operand(w, k, "k", &t->k, t->dtype);
     emit_operand(w, k, "v", &t->v, t->dtype);

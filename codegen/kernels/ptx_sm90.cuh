@@ -32,30 +32,7 @@ INGOT_DEVICE void registers_shrink()
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-// The inverse of ldmatrix.
-template <bool transposed = false>
-INGOT_DEVICE void stmatrix(uint32_t row, const uint32_t (&r)[4])
-{
-#define INGOT_STMATRIX(order)                                                                      \
-    asm volatile("stmatrix.sync.aligned.m8n8.x4" order                                             \
-                 ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),                                 \
-                 "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])                                        \
-                 : "memory")
-
-    if constexpr (transposed)
-        INGOT_STMATRIX(".trans");
-    else
-        INGOT_STMATRIX("");
-}
-
 // ---- Clusters. A block must not end while others may still touch its shared memory. ----
-
-INGOT_DEVICE int cluster_rank()
-{
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
 
 // Every thread of the cluster that has not ended arrives, then waits. Arriving publishes writes.
 INGOT_DEVICE void cluster_arrive()
@@ -82,13 +59,6 @@ INGOT_DEVICE uint32_t cluster_address(uint32_t address, int rank)
     return remote;
 }
 
-INGOT_DEVICE float cluster_load(uint32_t remote)
-{
-    float x;
-    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(x) : "r"(remote) : "memory");
-    return x;
-}
-
 INGOT_DEVICE float4 cluster_load4(uint32_t remote)
 {
     float4 v;
@@ -99,36 +69,7 @@ INGOT_DEVICE float4 cluster_load4(uint32_t remote)
     return v;
 }
 
-INGOT_DEVICE void cluster_store(uint32_t remote, float x)
-{
-    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(remote), "f"(x) : "memory");
-}
-
-INGOT_DEVICE void cluster_store(uint32_t remote, float4 v)
-{
-    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(remote), "f"(v.x),
-                 "f"(v.y), "f"(v.z), "f"(v.w)
-                 : "memory");
-}
-
-// Stores that count their bytes at an mbarrier of the block they go to.
-INGOT_DEVICE void cluster_store_async(uint32_t remote, float x, uint32_t remote_barrier)
-{
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
-            remote),
-        "f"(x), "r"(remote_barrier)
-        : "memory");
-}
-
-INGOT_DEVICE void cluster_store_async(uint32_t remote, float2 v, uint32_t remote_barrier)
-{
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 "
-                 "[%0], {%1, %2}, [%3];" ::"r"(remote),
-                 "f"(v.x), "f"(v.y), "r"(remote_barrier)
-                 : "memory");
-}
-
+// A store that counts its bytes at an mbarrier of the block it goes to.
 INGOT_DEVICE void cluster_store_async(uint32_t remote, float4 v, uint32_t remote_barrier)
 {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
@@ -170,12 +111,6 @@ INGOT_DEVICE void mbarrier_arrive_remote(uint32_t barrier, int rank)
     asm volatile(
         "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(barrier, rank))
         : "memory");
-}
-
-// Arrives once this thread's earlier cp_async copies have landed.
-INGOT_DEVICE void mbarrier_arrive_after_copies(uint32_t barrier)
-{
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for the end of the phase with this parity. On a new barrier, 1 passes at once.

@@ -34,12 +34,12 @@ static void update(Mbarrier &b, int arrivals, int bytes)
     wake(b.sleepers);
 }
 
-void send(uint32_t barrier, int arrivals, int bytes, Action land)
+void send(uint32_t barrier, int bytes, Action land)
 {
     Mbarrier &b = barrier_at(barrier);
     b.inbound.push_back([=, &b] {
         land();
-        update(b, arrivals, -bytes);
+        update(b, 0, -bytes);
     });
     wake(b.sleepers);
 }
@@ -98,13 +98,6 @@ void cp_async_wait(int pending)
     self->copies.finish(pending);
 }
 
-void mbarrier_arrive_after_copies(uint32_t barrier)
-{
-    self->copies.commit();
-    send(barrier, 1, 0, [copies = self->copies]() { Groups(copies).finish(0); });
-    self->copies = {};
-}
-
 void store_async(uint32_t remote, const void *value, int bytes, uint32_t barrier)
 {
     if (remote >> 24 != barrier >> 24)
@@ -113,7 +106,7 @@ void store_async(uint32_t remote, const void *value, int bytes, uint32_t barrier
     std::array<char, 16> held;
     std::memcpy(held.data(), value, bytes);
     std::memset(place, POISON, bytes);
-    send(barrier, 0, bytes, [=] { std::memcpy(place, held.data(), bytes); });
+    send(barrier, bytes, [=] { std::memcpy(place, held.data(), bytes); });
 }
 
 // ---- The copy engine. ----
@@ -132,7 +125,7 @@ void bulk_load(uint32_t to, const void *from, int bytes, uint32_t barrier)
     char *place = local_pointer(to, bytes, 16);
     std::memset(place, POISON, bytes);
     note_write(*self->block, place, bytes, nullptr);
-    send(barrier, 0, bytes, [=] { std::memcpy(place, from, bytes); });
+    send(barrier, bytes, [=] { std::memcpy(place, from, bytes); });
 }
 
 void bulk_store(void *to, uint32_t from, int bytes)

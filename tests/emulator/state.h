@@ -135,6 +135,6 @@ inline uint32_t swizzled(uint32_t address, uint32_t span)
 }
 
 // copies.cpp. `land` runs when something waits at the barrier, which then counts it.
-void send(uint32_t barrier, int arrivals, int bytes, Action land);
+void send(uint32_t barrier, int bytes, Action land);
 
 } // namespace machine

@@ -104,7 +104,7 @@ void tma_load(uint32_t to, const Box &box, uint32_t barrier, uint32_t blocks)
             std::memset(places.back(), POISON, 16);
             note_write(cluster.blocks[rank], places.back(), 16, nullptr);
         }
-        send(cluster_address(barrier, rank), 0, 16 * pieces.size(), [=] {
+        send(cluster_address(barrier, rank), 16 * pieces.size(), [=] {
             for (size_t i = 0; i < pieces.size(); i++) {
                 std::memset(places[i], 0, 16);
                 std::memcpy(places[i], pieces[i].global, pieces[i].bytes);

@@ -225,12 +225,6 @@ void cluster_wait()
     self->cluster_phase = -1;
 }
 
-int cluster_rank()
-{
-    require_sm90("a cluster rank");
-    return self->block->rank;
-}
-
 void grid_wait()
 {
     self->block->waited = true;

@@ -76,7 +76,7 @@ uint32_t ballot(uint32_t mask, bool vote)
 struct MatrixMove {
     uint32_t *r;
     int count;
-    bool transposed, store;
+    bool transposed;
     uint32_t row;
 };
 
@@ -86,28 +86,18 @@ static void move_matrices(const Operands &all)
     for (int i = 0; i < move.count; i++)
         for (int row = 0; row < 8; row++) {
             char *line = local_pointer(operand<MatrixMove>(all, 8 * i + row).row, 16, 16);
-            if (move.store)
-                note_write(*self->block, line, 16, &self->warp->lanes[8 * i + row]);
             for (int column = 0; column < 8; column++) {
                 const int r = move.transposed ? column : row, c = move.transposed ? row : column;
                 char *held = (char *)&operand<MatrixMove>(all, 4 * r + c / 2).r[i] + c % 2 * 2;
-                char *stored = line + 2 * column;
-                std::memcpy(move.store ? stored : held, move.store ? held : stored, 2);
+                std::memcpy(held, line + 2 * column, 2);
             }
         }
 }
 
 void ldmatrix(uint32_t *r, int count, bool transposed, uint32_t row)
 {
-    MatrixMove mine = {r, count, transposed, false, row};
+    MatrixMove mine = {r, count, transposed, row};
     together(~0u, move_matrices, &mine, "ldmatrix");
-}
-
-void stmatrix(const uint32_t *r, bool transposed, uint32_t row)
-{
-    require_sm90("stmatrix");
-    MatrixMove mine = {const_cast<uint32_t *>(r), 4, transposed, true, row};
-    together(~0u, move_matrices, &mine, "stmatrix");
 }
 
 uint32_t movmatrix(uint32_t x)

@@ -30,7 +30,6 @@ uint16_t narrow(Half type, double x);
 // Threads.
 void grid_wait();
 int barrier(int id, int threads, bool wait, bool vote); // all threads if 0; counts the votes
-int cluster_rank();
 void cluster_arrive();
 void cluster_wait();
 
@@ -38,7 +37,6 @@ void cluster_wait();
 uint64_t shuffle(uint32_t mask, uint64_t x, int lane);
 uint32_t ballot(uint32_t mask, bool vote);
 void ldmatrix(uint32_t *r, int count, bool transposed, uint32_t row);
-void stmatrix(const uint32_t *r, bool transposed, uint32_t row);
 uint32_t movmatrix(uint32_t x);
 void mma(Half type, float *d, const uint32_t *a, uint32_t b0, uint32_t b1);
 
@@ -67,7 +65,6 @@ void proxy_fence();
 // Barriers in memory, and asynchronous copies.
 void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int expected_bytes);
-void mbarrier_arrive_after_copies(uint32_t barrier);
 void mbarrier_wait(uint32_t barrier, int parity);
 void cp_async(uint32_t to, const void *from, int bytes, bool valid);
 void cp_async_commit();

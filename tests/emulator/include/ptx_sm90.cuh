@@ -24,42 +24,23 @@ void registers_shrink()
     registers_grow<count>();
 }
 
-template <bool transposed = false>
-void stmatrix(uint32_t row, const uint32_t (&r)[4])
-{
-    machine::stmatrix(r, transposed, row);
-}
-
 using machine::cluster_address;
 using machine::cluster_arrive;
-using machine::cluster_rank;
 using machine::cluster_wait;
 inline void cluster_arrive_relaxed()
 {
     cluster_arrive();
-}
-inline float cluster_load(uint32_t remote)
-{
-    return *(float *)machine::cluster_pointer(remote, 4);
 }
 inline float4 cluster_load4(uint32_t remote)
 {
     return *(float4 *)machine::cluster_pointer(remote, 16);
 }
 
-template <class T>
-void cluster_store(uint32_t remote, T x)
-{
-    *(T *)machine::cluster_pointer(remote, sizeof x) = x;
-}
-
-template <class T>
-void cluster_store_async(uint32_t remote, T x, uint32_t remote_barrier)
+inline void cluster_store_async(uint32_t remote, float4 x, uint32_t remote_barrier)
 {
     machine::store_async(remote, &x, sizeof x, remote_barrier);
 }
 
-using machine::mbarrier_arrive_after_copies;
 using machine::mbarrier_init;
 using machine::mbarrier_wait;
 inline void mbarrier_init_fence() {}
