@@ -52,6 +52,20 @@ def test_neighbours_share_a_kernel(emulated, source, expected):
     assert "ok:" in emulated.check(source, "--dtype", "f16")
 
 
+@pytest.mark.parametrize("bias", ["", " + param(weights.bias, [40])"], ids=["plain", "biased"])
+def test_a_row_that_is_filled_whole_weighs_all_keys_alike(target, bias):
+    """In f32, values near -1e9 are 64 apart, so adding these scores to it would leave a trace."""
+    source = SPELT_OUT.replace("-1e30, scores", f"-1e9, scores{bias}")
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.integers(-12, 13, (2, 3, 40, 32)).astype(np.float16) for _ in range(3))
+    pad = np.array([np.ones(40, bool), np.arange(40) > 0])[:, None, None]
+    assert "attention" in kinds(target, source, "--dtype", "f16")
+    y = target.run(source, {"q": q, "k": k, "v": v, "pad": pad}, "--dtype", "f16")["y"]
+    values = v.astype(np.float64)
+    expected = np.stack([values[0].mean(-2), values[1, :, 0]])[:, :, None]
+    np.testing.assert_allclose(y, np.broadcast_to(expected, y.shape), atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("model", "entry", "steps"),
     [("bert", "encode", 5), ("llama", "decode", 5), ("gpt2", "decode", 5)],

@@ -7,14 +7,19 @@
 
 enum { MAX_STEPS = 12 }; /* between the scores and the softmax */
 
-/* Adding this to a score in f32 gives what replacing the score would. */
-#define ABSORBING (-1e9)
+/* A finite filler replaces a score, but attention can only add a bias to it. That is the same in
+ * f32 from ABSORBING down, so one between that and HIDING is first made DEEPER. HIDING admits -1e9
+ * scaled for any head. */
+#define HIDING (-5e7)
+#define ABSORBING (-1e20)
+#define DEEPER 0x1p48
 
 /* A value that is `mask ? scale * product + bias : -inf`, over [batch, heads, queries, keys]. */
 typedef struct {
     Shape shape;
     Node *product, *mask, *bias;
     double scale;
+    double filler; /* the greatest finite one in the bias, or -inf */
 } Scores;
 
 static Node *without_conversions(Node *n)
@@ -68,25 +73,29 @@ static bool match_scaled(Graph *g, Node *x, double factor, Scores *s, int steps)
     if (!(factor > 0) || !isfinite(factor) || !match_scores(g, x, s, steps))
         return false;
     s->scale *= factor;
+    s->filler *= factor;
     if (s->bias)
         s->bias = build_binary(g, FN_MUL, s->bias, build_number(g, DT_F32, factor));
-    return true;
+    return s->filler <= HIDING;
 }
 
 static bool match_masked(Graph *g, Node *n, int kept, Scores *s, int steps)
 {
     const Node *filler = n->inputs[3 - kept];
 
-    if (filler->op != OP_FILL || !(filler->attrs.value.f <= ABSORBING) ||
+    if (filler->op != OP_FILL || !(filler->attrs.value.f <= HIDING) ||
         !match_scores(g, n->inputs[kept], s, steps) || (s->mask && isfinite(filler->attrs.value.f)))
         return false;
 
     Node *visible = as_score(g, s, kept == 1 ? n->inputs[0] : build_unary(g, FN_NOT, n->inputs[0]));
-    if (isinf(filler->attrs.value.f))
+    if (isinf(filler->attrs.value.f)) {
         s->mask = s->mask ? build_binary(g, FN_AND, s->mask, visible) : visible;
-    else
-        s->bias = build_select(g, visible, s->bias ? s->bias : build_number(g, DT_F32, 0),
-                               build_number(g, DT_F32, filler->attrs.value.f));
+        return true;
+    }
+
+    Node *hidden = build_number(g, DT_F32, filler->attrs.value.f);
+    s->bias = build_select(g, visible, s->bias ? s->bias : build_number(g, DT_F32, 0), hidden);
+    s->filler = fmax(s->filler, filler->attrs.value.f);
     return true;
 }
 
@@ -125,6 +134,18 @@ static bool match_scores(Graph *g, Node *n, Scores *s, int steps)
     return false;
 }
 
+/* Multiplies all that is about as low as a filler, so that masks of both kinds keep their order. */
+static Node *absorbing_bias(Graph *g, const Scores *s)
+{
+    if (s->filler <= ABSORBING)
+        return s->bias;
+
+    Node *low = build_binary(g, FN_LT, s->bias, build_number(g, DT_F32, s->filler / 2));
+    Node *shallow = build_binary(g, FN_LT, build_number(g, DT_F32, ABSORBING), s->bias);
+    Node *deeper = build_binary(g, FN_MUL, s->bias, build_number(g, DT_F32, DEEPER));
+    return build_select(g, build_binary(g, FN_AND, low, shallow), deeper, s->bias);
+}
+
 /* [batch * heads, rows, size] as attention takes it. */
 static Node *by_head(Graph *g, const Scores *s, Node *x, DType type)
 {
@@ -148,7 +169,9 @@ static Node *find_attention(Graph *g, void *context, const Node *old, Node *n)
 
     const int64_t pairs = n->shape.dims[0], queries = n->shape.dims[1];
     const int64_t heads = x->shape.rank > 2 ? gcd64(x->shape.dims[x->shape.rank - 3], pairs) : 1;
-    Scores s = {.shape = SHAPE(pairs / heads, heads, queries, shape_last(x->shape)), .scale = 1};
+    Scores s = {.shape = SHAPE(pairs / heads, heads, queries, shape_last(x->shape)),
+                .scale = 1,
+                .filler = -INFINITY};
     if (!match_scores(g, x, &s, MAX_STEPS) || expr_type(s.product->dtype) != DT_F32)
         return n;
 
@@ -157,8 +180,9 @@ static Node *find_attention(Graph *g, void *context, const Node *old, Node *n)
         [ATTENTION_K] = by_head(g, &s, s.product->inputs[1], n->dtype),
         [ATTENTION_V] = by_head(g, &s, build_move_axis(g, n->inputs[1], 1, 2), n->dtype),
         [ATTENTION_MASK] = s.mask,
-        [ATTENTION_BIAS] = s.bias,
     };
+    operands[ATTENTION_BIAS] = absorbing_bias(g, &s);
+
     Node *fused = build_attention(g, operands, s.scale);
     if (!fit_to_target(g, options, fused))
         return n;
