@@ -14,7 +14,7 @@ static void print_summary(const Compilation *c, const char *folder, double secon
 
     printf("built %s for %s in %.1f s: %d kernel%s, %s of weights, %s of arena\n",
            path_join(a, folder, c->options.name), c->options.target.machines[0]->name, seconds,
-           plan->kernels.count, plan->kernels.count == 1 ? "" : "s",
+           plan->kernels.count, plural(plan->kernels.count),
            bytes_text(a, plan_weights_bytes(plan)), bytes_text(a, plan->memory.arena));
 }
 

@@ -2,6 +2,7 @@
  * first turned into a string that starts with a mark, and read back from that. */
 #include "formats/config.h"
 
+#include "base/text.h"
 #include "base/writer.h"
 #include "formats/json.h"
 
@@ -59,7 +60,7 @@ static Config convert(Arena *a, json_t *json);
 
 static Config convert_string(const char *text)
 {
-    if (strncmp(text, MARK, strlen(MARK)) == 0)
+    if (text_starts_with(text, MARK))
         return (Config){.kind = CONFIG_REAL, .real = strtod(text + strlen(MARK), NULL)};
     return (Config){.kind = CONFIG_STRING, .string = text};
 }

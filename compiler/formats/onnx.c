@@ -219,7 +219,7 @@ Tensor onnx_tensor(OnnxFile *f, const OnnxTensor *t)
         return result;
 
     const int64_t count = shape_count(result.shape);
-    const int64_t wanted = e.bits ? ceil_div(count * e.bits, 8) : count * dtype_bytes(e.dtype);
+    const int64_t wanted = e.bits ? ceil_div(count * e.bits, 8) : type_bytes(e.dtype, result.shape);
     const Bytes bytes = t->is_external ? external_bytes(f, t, wanted)
                         : t->raw.len   ? (Bytes){(const char *)t->raw.data, t->raw.len}
                                        : typed_bytes(f->arena, t, e.dtype);
