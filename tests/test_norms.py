@@ -100,6 +100,12 @@ def test_a_norm_between_products_has_no_kernel(compiler, form, norm):
     assert Network(form, norm).kinds(compiler, *F16) == ["product"] * 5
 
 
+@pytest.mark.parametrize("width", [64, 8192, 16384])
+def test_the_shortest_and_longest_rows_fold(compiler, width):
+    compiler.flags = ("--target", "cuda", "--arch", "sm_90a,sm_80")
+    assert Network(AFTER, "layer_norm", 37, width).kinds(compiler, *F16) == ["product"] * 5
+
+
 @pytest.mark.parametrize(
     ("form", "norm"),
     [(AFTER, "layer_norm"), (BEFORE, "rms_norm"), (AFTER, "plain"), (BEFORE, "spelt_out")],
@@ -157,6 +163,31 @@ def test_an_f32_input_is_not_rounded_before_its_norm(device):
     first, second = (rng.standard_normal(shape, np.float32) for shape in [(64, 8), (32, 64)])
     y = device.run(source, {"x": x, "a": a}, *F16, weights={"first": first, "second": second})["y"]
     expected = standardized(x + a.astype(np.float64) @ first.T) @ second.T
+    assert relative_error(y, expected) < F16_ERROR
+
+
+@pytest.mark.parametrize(
+    ("text", "vector", "function"),
+    [
+        ("standardize(x * v)", 4e4, lambda x, v: standardized(x * v)),
+        ("standardize(x * v, -1, 1e-21)", 1e-8, lambda x, _: standardized(x)),
+        ("standardize(x + 1e5 * (i == 0))", 0, lambda x, _: standardized(x + 1e5 * np.eye(64)[0])),
+        ("(x + v) / sqrt(var(x + v, -1, true))", 3e3, lambda x, v: (x + v) / x.std(-1)[:, None]),
+    ],
+    ids=["large-factor", "small-factor", "huge-constant", "uncentred"],
+)
+def test_what_16_bits_cannot_hold_is_normalized_in_f32(device, text, vector, function):
+    source = f"""
+    entry f(a: f16[20, 8]) -> (y) {{
+        x, v, i = affine(f32(a), param(weights.first, [64, 8])), param(weights.v, [64]), arange(64)
+        return affine({text}, param(weights.second, [32, 64]))
+    }}"""
+    rng = np.random.default_rng(0)
+    a = rng.standard_normal((20, 8)).astype(np.float16)
+    first, second = (rng.standard_normal(shape, np.float32) for shape in [(64, 8), (32, 64)])
+    weights = {"first": first, "second": second, "v": np.full(64, vector, np.float32)}
+    y = device.run(source, {"a": a}, *F16, weights=weights)["y"]
+    expected = function(a.astype(np.float64) @ first.T, vector) @ second.T
     assert relative_error(y, expected) < F16_ERROR
 
 

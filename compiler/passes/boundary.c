@@ -285,7 +285,7 @@ static void find_total(Fusion *f, const Node *n)
 {
     Value *v = value_of(f, n);
 
-    if (n->op == OP_REDUCE && n->attrs.fold.axis == 0 && strip_operand(n->inputs[0])) {
+    if (totals_strips(n)) {
         v->total = value_of(f, n->inputs[0])->stored = true;
     } else if (n->entry != STATIC && (n->op == OP_MAP || n->op == OP_RESHAPE)) {
         v->total = true;

@@ -83,7 +83,8 @@ static inline int lanes_for(int64_t count, int limit)
 }
 
 /* If `n` sums strips of rows, as a product's epilogue can: the [rows, strips, STRIP_WIDTH] that it
- * takes to [strips, rows, 1]. Else NULL. */
+ * takes to [strips, rows, 1]. Else NULL. Only fold_norms makes this form, since sink_transposes has
+ * left no other reduction of a transpose. */
 static inline Node *strip_operand(const Node *n)
 {
     if (n->op != OP_REDUCE || n->entry == STATIC || n->dtype != DT_F32 || n->shape.rank != 3 ||
@@ -94,6 +95,12 @@ static inline Node *strip_operand(const Node *n)
     return x->op == OP_TRANSPOSE && x->attrs.order[2] == 2 && shape_last(x->shape) == STRIP_WIDTH
                ? x->inputs[0]
                : NULL;
+}
+
+/* Whether `n` adds up each row's sums of strips. */
+static inline bool totals_strips(const Node *n)
+{
+    return n->op == OP_REDUCE && n->attrs.fold.axis == 0 && strip_operand(n->inputs[0]);
 }
 
 /* Whether products of f32 values with so many rows can sum strips in their epilogues. */

@@ -26,6 +26,7 @@ typedef struct {
     Node *dynamic, *vector;
     bool from_product; /* a term is a product whose epilogue can sum strips */
     bool precise;      /* a term would be stored in more than 16 bits */
+    bool scaled;       /* a term is multiplied by a vector, which may take it out of their range */
     bool folded;       /* a term comes from a folded norm */
 } Sum;
 
@@ -58,6 +59,7 @@ typedef struct {
 /* The sums over each row of z = x - offset. */
 typedef struct {
     const Node *x;
+    bool centred; /* the norm takes a centre away; else a variance has no offset to protect it */
     Node *offset, *total, *squares;
     int steps;
 } Moments;
@@ -101,6 +103,7 @@ static bool is_host(const Folding *f, const Node *n)
 
 /* ---- Sums of terms. ---- */
 
+/* `stored` says that the value itself is in memory, and not just what it views. */
 static Sum single_term(const Folding *f, const Node *old, bool stored)
 {
     const Node *source = without_views((Node *)old);
@@ -134,8 +137,12 @@ static Sum find_sum(const Folding *f, const Node *old)
     } else if (node_is_map(old, FN_ADD)) {
         const Sum a = terms_of(f, old->inputs[0]), b = terms_of(f, old->inputs[1]);
 
-        s = (Sum){plus(g, a.dynamic, b.dynamic), plus(g, a.vector, b.vector),
-                  a.from_product || b.from_product, a.precise || b.precise, a.folded || b.folded};
+        s.dynamic = plus(g, a.dynamic, b.dynamic);
+        s.vector = plus(g, a.vector, b.vector);
+        s.from_product = a.from_product || b.from_product;
+        s.precise = a.precise || b.precise;
+        s.scaled = a.scaled || b.scaled;
+        s.folded = a.folded || b.folded;
     } else if (node_is_map(old, FN_MUL)) {
         const int side = old->inputs[0]->entry == STATIC;
         Node *factor = channel_vector(g, old->inputs[!side]);
@@ -144,6 +151,7 @@ static Sum find_sum(const Folding *f, const Node *old)
             s = terms_of(f, old->inputs[side]);
             s.dynamic = times(g, s.dynamic, factor);
             s.vector = times(g, s.vector, factor);
+            s.scaled = true;
         }
     } else {
         s.from_product = is_host(f, old);
@@ -185,6 +193,7 @@ static Node *peel_centre(Node **n)
     return centre;
 }
 
+/* Matches the form alone. fold_norm finds whether the centre and the scale are x's statistics. */
 static bool match_norm(Graph *g, Node *y, Norm *norm)
 {
     Node *n = y;
@@ -230,6 +239,14 @@ static bool is_added_to(const Folding *f, const Node *x)
     return false;
 }
 
+/* Whether storing `x` in 16 bits loses no more than leaving its norm unfolded would. */
+static bool may_be_rounded(const Folding *f, const Node *x)
+{
+    const Sum *sum = &f->facts[x->id].sum;
+
+    return f->narrow[x->id] && !sum->precise && (!sum->scaled || is_added_to(f, x));
+}
+
 /* ---- Restating it. ---- */
 
 /* The sum of each row, by way of sums of strips. */
@@ -245,7 +262,8 @@ static Node *sum_rows(Graph *g, Node *x)
     return build_reshape(g, build_reduce(g, FN_ADD, sums, 0), rows);
 }
 
-static Node *square_root_of(Node *n)
+/* The value that `n` is the square of, or NULL. */
+static Node *squared_operand(Node *n)
 {
     const bool squares = node_is_map(n, FN_MUL)
                              ? n->inputs[0] == n->inputs[1]
@@ -261,12 +279,12 @@ static Node *restate(const Folding *f, Moments *m, Node *old);
 static Node *restate_sum(const Folding *f, Moments *m, Node *term)
 {
     Graph *g = f->graph;
-    Node *length = row_length(g, term), *x = square_root_of(term);
+    Node *length = row_length(g, term), *x = squared_operand(term);
 
     if (term == m->x)
         return plus(g, m->total, times(g, m->offset, length));
 
-    Node *old_centre = x && x != m->x ? peel_centre(&x) : NULL;
+    Node *old_centre = x && x != m->x && m->centred ? peel_centre(&x) : NULL;
     Node *centre = old_centre ? restate(f, m, old_centre) : NULL;
     if (x != m->x || (old_centre && !centre))
         return NULL;
@@ -323,9 +341,9 @@ static Fold *fold_norm(const Folding *f, const Norm *norm)
     Graph *g = f->graph;
     const Fact *x = &f->facts[norm->x->id];
     const int64_t length = shape_last(norm->x->shape);
-    Moments m = {.x = norm->x};
+    Moments m = {.x = norm->x, .centred = norm->centre};
 
-    if (!x->sum.from_product || x->sum.precise || length % STRIP_WIDTH ||
+    if (!x->sum.from_product || !may_be_rounded(f, norm->x) || length % STRIP_WIDTH ||
         length < 2 * STRIP_WIDTH || length > MAX_STRIPS * STRIP_WIDTH)
         return NULL;
     if (norm->centre && x->sum.vector) {
@@ -373,6 +391,7 @@ static void project_vectors(const Folding *f, Fold *fold, Node *stack)
         *wanted[i] = build_reshape(g, build_slice(g, all, 1, i, 1, 1), SHAPE(stack->shape.dims[1]));
 }
 
+/* The fold of a product's result, from that of its left operand. */
 static Fold fold_product(const Folding *f, Fold fold, const Node *product)
 {
     Graph *g = f->graph;
@@ -413,7 +432,7 @@ static Node *visit(Graph *g, void *context, const Node *old, Node *n)
     if (fact->fold) {
         fact->sum = folded_sum(g, fact->fold, false);
     } else if (operand) {
-        const Fold fold = fold_product(f, *operand, old);
+        const Fold fold = fold_product(f, *operand, n);
 
         fact->sum = folded_sum(g, &fold, true);
     } else {

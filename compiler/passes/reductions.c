@@ -28,7 +28,7 @@ static Node *reduce_in_pieces(Graph *g, Fn combine, Node *x, int axis)
 static Node *split(Graph *g, void *context, const Node *old, Node *n)
 {
     (void)context, (void)old;
-    if (n->op != OP_REDUCE || n->entry == STATIC)
+    if (n->op != OP_REDUCE || n->entry == STATIC || totals_strips(n))
         return n;
 
     /* Partial results stay in the arithmetic's type. */
