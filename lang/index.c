@@ -300,6 +300,13 @@ static Node *write_elements(Interp *in, Node *x, PickList picks, Value v, bool a
     return build_scatter(in->graph, x, updates, NULL, indices, picks.count, mode);
 }
 
+/* In its own type, an unsigned or lowest integer would wrap. */
+static Value negated_as(Interp *in, Value v, DType t)
+{
+    v = value_tensor(value_to_stored(in, v, t, "the elements"));
+    return operate_unary(in, OPERATOR_NEGATE, v);
+}
+
 /* Adding counts every occurrence of a repeated index; other updates read and then replace. */
 static Node *update_elements(Interp *in, Node *x, PickList picks, Operator op, Value v)
 {
@@ -309,7 +316,7 @@ static Node *update_elements(Interp *in, Node *x, PickList picks, Operator op, V
         adds |=
             picks.items[i].kind == PICK_TENSOR && (op == OPERATOR_ADD || op == OPERATOR_SUBTRACT);
     if (adds && op == OPERATOR_SUBTRACT)
-        v = operate_unary(in, OPERATOR_NEGATE, v);
+        v = negated_as(in, v, x->dtype);
     else if (op && !adds)
         v = operate_binary(in, op, value_tensor(read_elements(in, x, picks)), v);
     return write_elements(in, x, picks, v, adds);

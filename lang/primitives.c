@@ -370,7 +370,7 @@ static Value builtin_attend(Interp *in, const Value *arguments)
 
     operands[ATTENTION_MASK] = optional_tensor(in, arguments[ATTENTION_MASK], DT_BOOL, "'mask'");
     operands[ATTENTION_BIAS] =
-        optional_tensor(in, arguments[ATTENTION_BIAS], qkv[0]->dtype, "'bias'");
+        optional_tensor(in, arguments[ATTENTION_BIAS], arithmetic_type(qkv[0]->dtype), "'bias'");
     for (int i = ATTENTION_LENGTH; i <= ATTENTION_OFFSET; i++)
         operands[i] = optional_tensor(in, arguments[i], DT_NONE, "a position");
     return value_tensor(build_attention(

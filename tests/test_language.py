@@ -344,6 +344,29 @@ def test_subscripts_follow_numpy(compiler):
         assert_array_equal(value, expected[name], name, strict=True)
 
 
+def test_narrow_integers_are_subtracted_without_wrapping(compiler):
+    source = """
+    entry main(u: u8[2], s: i8[2]) -> (y) {
+        y = zeros(4)
+        y[[0, 2]] -= u
+        y[[1, 1]] -= s
+        return y
+    }"""
+    y = compiler.run(source, {"u": np.uint8([1, 200]), "s": np.int8([-128, 3])})["y"]
+    assert_array_equal(y, [-1, 125, -200, 0])
+
+
+def test_attention_does_not_round_its_bias_to_16_bits(target):
+    source = """
+    entry main(q: f16[1, 2, 1, 8], v: f16[1, 2, 1, 8], bias: f32[2, 2]) -> (y) {
+        return attention(q, q, v, bias = bias)
+    }"""
+    v = np.arange(2, dtype=np.float16).repeat(8).reshape(1, 2, 1, 8)
+    inputs = {"q": np.zeros_like(v), "v": v, "bias": f32([[4097, 4096], [-1e9, -1e9]])}
+    y = target.run(source, inputs)["y"]
+    assert_allclose(y[0, :, 0, 0], [1 / (1 + np.e), 0.5], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("subscripts", "distinct"),
     [
