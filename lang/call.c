@@ -1,4 +1,5 @@
 /* Functions: defining them, matching arguments to parameters, and calling. */
+#include "base/text.h"
 #include "lang/builtin.h"
 
 #include <string.h>
@@ -123,8 +124,7 @@ static void place_arguments(Interp *in, const Call *call, Value *values, bool *g
     }
     if (used < call->positional.count)
         interp_fail(in, "%s takes at most %d argument%s, but is given %d",
-                    signature_text(in, call->function), used, used == 1 ? "" : "s",
-                    call->positional.count);
+                    signature_text(in, call->function), used, plural(used), call->positional.count);
     for (int i = 0; i < call->named.count; i++) {
         const NamedArgument argument = call->named.items[i];
         const int index = named_parameter(in, call->function, argument.name);

@@ -2,6 +2,7 @@
  *
  * Within an entry a state is a variable. It starts as the last call left it, and the value it ends
  * on is written back. Each assignment is guarded by the requirements that precede it. */
+#include "base/text.h"
 #include "lang/interp.h"
 
 static const char *port_name(Interp *in, const Ast *port)
@@ -83,7 +84,7 @@ void entry_close(Interp *in, Declaration d)
     const int given = several ? result.list->count : result.kind != VALUE_NONE;
     if (given != count)
         fail_at(loc, "entry '%s' names %d output%s after '->', but returns %d", d.ast->text, count,
-                count == 1 ? "" : "s", given);
+                plural(count), given);
     for (int i = 0; i < count; i++)
         declare_output(in, ast_child(outputs, i), several ? result.list->items[i] : result, loc);
 

@@ -103,10 +103,10 @@ static bool load_embedded(Interp *in, const char *path, Scope *scope, const Modu
 {
     const Embedded *file = embedded_find(arena_format(in->arena, "lang/%s", path));
 
-    if (file && !table_get(&in->modules, &file, sizeof file)) {
+    if (file && !table_get_address(&in->modules, file)) {
         const Source source = {.path = path, .text = file->text, .library = true};
 
-        *table_slot(in->arena, &in->modules, &file, sizeof file) = in;
+        *table_slot_address(in->arena, &in->modules, file) = in;
         load(in, (Module){arena_copy(in->arena, &source, sizeof source), scope, importer});
     }
     return file;
@@ -117,8 +117,7 @@ static void import(Interp *in, Declaration d)
     const Module *m = d.module;
     const char *name = d.ast->text;
 
-    if (strncmp(name, LIBRARY_PREFIX, strlen(LIBRARY_PREFIX)) == 0 &&
-        load_embedded(in, name, m->scope, m))
+    if (text_starts_with(name, LIBRARY_PREFIX) && load_embedded(in, name, m->scope, m))
         return;
     if (import_depth(m) == MAX_CALL_DEPTH)
         fail_at(locate(in, d), "imports are nested more than %d deep", MAX_CALL_DEPTH);

@@ -1,4 +1,5 @@
 /* Weight paths: names in a checkpoint, and prefixes of them. */
+#include "base/text.h"
 #include "lang/interp.h"
 
 #include <ctype.h>
@@ -98,8 +99,7 @@ static _Noreturn void fail_missing(Interp *in, const Checkpoint *ck, const Path 
         const char *name = ck->tensors.items[i].name;
 
         if (ends_with_path(name, path->text) || ends_with_path(path->text, name) ||
-            (strncmp(name, path->text, strlen(path->text)) == 0 &&
-             name[strlen(path->text)] == '.')) {
+            (text_starts_with(name, path->text) && name[strlen(path->text)] == '.')) {
             nearest.best = name; /* only a prefix or a suffix differs */
             break;
         }

@@ -91,8 +91,8 @@ static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, Solutio
 
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    static const Choice general = {64, 4,     32,
-                                   2,  false, false}; /* fits the largest heads on any machine */
+    /* Fits the largest heads on any machine. */
+    static const Choice general = {.tile_rows = 64, .warps = 4, .tile_keys = 32, .stages = 2};
     static const struct {
         int tile_rows, warps, tile_keys, stages;
         bool warpgroups;

@@ -14,7 +14,6 @@ enum {
     MAX_TAPS = 64, /* each takes a register */
     MAX_BOX = 256,
     SUM_ROW_BYTES = 288,
-
 };
 
 /* One spatial axis, in tiles. */

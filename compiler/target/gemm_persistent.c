@@ -24,6 +24,7 @@ typedef enum {
     SINGLE,    /* one, and two blocks share a processor */
 } Crew;
 
+/* See codegen/kernels/gemm_persistent.cuh. */
 typedef struct {
     int m, n;
     Crew crew;
@@ -118,8 +119,7 @@ static bool prefetches(const Problem *p, const Choice *c)
 }
 
 /* Shared memory holds the ring of slabs with its barriers, the epilogue's tables, and the staged
- * strips.
- */
+ * strips. */
 static int64_t tables_at(const Problem *p, const Choice *c)
 {
     const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;

@@ -20,6 +20,7 @@ enum {
     UNIT_BYTES = 544, /* of 8 x 16 sums */
 };
 
+/* See codegen/kernels/gemm_wgmma.cuh. */
 typedef struct {
     int m, n;
     bool swapped;

@@ -107,9 +107,9 @@ static int64_t block_steps(const Product *p, Choice c)
 }
 
 /* A block that starts early goes wherever there is room, so several may crowd onto one processor
- * while others idle. To prevent that, every product has at least one
- * block for each processor, and takes the same *slot* of shared memory, of which two fit. Each
- * block then takes over from one of the product before last. */
+ * while others idle. To prevent that, every product has at least one block for each processor, and
+ * takes the same *slot* of shared memory, of which two fit. Each block then takes over from one of
+ * the product before last. */
 static int64_t slot_bytes(const Machine *m)
 {
     return (m->shared_bytes - NEIGHBOUR_BYTES) / 2 / RESERVED_BYTES * RESERVED_BYTES -
