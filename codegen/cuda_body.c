@@ -118,13 +118,53 @@ static bool stores_only_halves(const Kernel *k, const Body *body)
     return true;
 }
 
+/* Whether a last bit of an operand can change the result wholly. A sign is never in doubt. */
+static bool is_stepwise(const Expr *x)
+{
+    if (x->kind != EX_MAP)
+        return false;
+    for (int i = 0; fns[x->fn].compares && i < x->operand_count; i++)
+        if (x->operands[i]->kind == EX_CONST && !x->operands[i]->value.i)
+            return false;
+    return !dtype_is_float(x->dtype) || x->fn == FN_FLOOR || x->fn == FN_CEIL ||
+           x->fn == FN_ROUND || x->fn == FN_REM;
+}
+
+/* Approximate functions suit results that are rounded to 16 bits, unless a step lies between:
+ * floor(41 / 41) would be 0. */
+static bool may_approximate(Arena *a, const Kernel *k, const Body *body)
+{
+    if (!stores_only_halves(k, body))
+        return false;
+
+    const ExprList all = kernel_expressions(a, k);
+    Table inexact = {0};
+    bool inexact_stage = false;
+
+    for (int i = 0; i < all.count; i++) {
+        const Expr *x = all.items[i];
+        bool inherits = x->kind == EX_STAGE && inexact_stage;
+
+        for (int j = 0; j < x->operand_count; j++)
+            inherits |= table_get_id(&inexact, x->operands[j]->id) != NULL;
+        if (inherits && is_stepwise(x))
+            return false;
+        if (dtype_is_float(x->dtype) && (inherits || print_has_approximation(x))) {
+            *table_slot_id(a, &inexact, x->id) = &inexact;
+            for (int j = 0; j < body->stages.count; j++)
+                inexact_stage |= body->stages.items[j].value == x;
+        }
+    }
+    return true;
+}
+
 static Printer printer_for(const Inputs *in, const Body *body)
 {
     return (Printer){.writer = in->w,
                      .kernel = in->kernel,
                      .lanes = body->lanes,
                      .vector_access = true,
-                     .approximate = stores_only_halves(in->kernel, body)};
+                     .approximate = may_approximate(in->w->arena, in->kernel, body)};
 }
 
 Printer cuda_open_member(Writer *w, const Kernel *k, int lanes, const char *signature)

@@ -92,17 +92,23 @@ static const char *cast_text(Printer *p, DType from, DType to, const char *x)
     return TEXT(p, "(%s)%s", print_type(to), x);
 }
 
+bool print_has_approximation(const Expr *x)
+{
+    return x->kind == EX_MAP && x->dtype == DT_F32 &&
+           (x->fn == FN_DIV || x->fn == FN_EXP || x->fn == FN_ERF);
+}
+
 static const char *map_text(Printer *p, const Expr *x)
 {
     const DType from = x->operands[x->operand_count - 1]->dtype;
-    const bool cheap = p->approximate && from == DT_F32;
+    const bool cheap = p->approximate && print_has_approximation(x);
     const char *in[MAX_ARITY] = {"", "", ""};
 
     for (int i = 0; i < x->operand_count; i++)
         in[i] = compute(p, x->operands[i]);
     if (cheap && x->fn == FN_DIV)
         return TEXT(p, "div_approximate(%s, %s)", in[0], in[1]);
-    if (cheap && (x->fn == FN_EXP || x->fn == FN_ERF))
+    if (cheap)
         return TEXT(p, "%s_approximate(%s)", fns[x->fn].name, in[0]);
     switch (x->fn) {
     case FN_CAST:

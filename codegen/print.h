@@ -31,6 +31,9 @@ const char *print_storage_type(DType t); /* of an element in memory: "f16", "flo
 const char *print_constant(Arena *a, DType t, Scalar value);
 const char *print_combine(Arena *a, Fn combine, DType t, const char *left, const char *right);
 
+/* Whether an `approximate` printer has a cheaper form of the operation at the top of `x`. */
+bool print_has_approximation(const Expr *x);
+
 /* Computes a value or index that does not depend on the lane, and returns its text. */
 const char *print_uniform(Printer *p, const Expr *x);
 

@@ -110,3 +110,13 @@ def test_a_sorted_copy_equals_its_original(compiler):
     }"""
     x = np.random.default_rng(0).standard_normal((5000, 16), np.float32)
     assert not compiler.run(source, {"x": x}, "--dtype", "f16")["smaller"].any()
+
+
+@pytest.mark.parametrize(
+    "text", ["floor(x / d)", "i32(x / d)", "x / d >= 1", "floor(amin(x / d, -1, true)) + 0 * x"]
+)
+def test_a_quotient_that_meets_a_step_is_exact(device, text):
+    """In f32, 41 times its reciprocal is below 1."""
+    source = f"entry f(x: f32[2, 64], d: f32[64]) -> (y: f16) {{ return f32({text}) }}"
+    d = np.arange(1, 65, dtype=np.float32)
+    assert (device.run(source, {"x": np.stack([d, d]), "d": d})["y"] == 1).all()

@@ -69,8 +69,7 @@ void *memcpy(void *, const void *, size_t) noexcept;
 #define __powf powf
 #define __fmaf_rn fmaf
 #define __fsqrt_rn sqrtf
-#define __fdividef(a, b) (float(a) / float(b))
-#define __fdiv_rn __fdividef
+#define __fdividef(a, b) (float(a) * (1 / float(b)))
 #define __frcp_rn(x) (1 / float(x))
 #define rsqrtf(x) (1 / sqrtf(x))
 #define rsqrt(x) (1 / sqrt(x))
