@@ -120,8 +120,6 @@ static Sum terms_of(const Folding *f, Node *old)
 
     if (vector)
         return (Sum){.vector = vector};
-    if (!old->shape.rank) /* a scalar has no rows, and no sum was sought for it */
-        return single_term(f, old, true);
     return f->users[old->id].count == 1 || f->facts[old->id].fold ? f->facts[old->id].sum
                                                                   : single_term(f, old, true);
 }
