@@ -34,7 +34,6 @@ ADDED_FLAGS = {
     r"ingot tune .*": "--budget 1",
     r"ingot build models/moe\.ingot .*": "-D T=8",
     r"GENERATED_FLAGS='[^']*": "--count 1 --quick --fused",
-    r"model\.ingot --target cpu --arch neon": "--random-weights",
     r"pip install .*": f'--no-deps --target "$PYTHONPATH" {WITHOUT_DOWNLOADS}',
 }
 

@@ -254,6 +254,37 @@ def test_real_encoders(compiler, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("source", "name", "dtype"),
+    [
+        ("bert", "sentence-transformers/all-MiniLM-L6-v2", "f16"),
+        ("bert", "google-bert/bert-base-uncased", "f16"),
+        ("gpt2", "openai-community/gpt2", "f16"),
+        ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", "bf16"),
+    ],
+)
+def test_real_models_in_16_bits_are_as_accurate_as_pytorch(device, source, name, dtype):
+    """Trained models have outlying channels and gains, which test the folding of norms."""
+    folder, encodes = download(name), source == "bert"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(" ".join(2 * SENTENCES))["input_ids"][:24]
+    kind = transformers.AutoModel if encodes else transformers.AutoModelForCausalLM
+
+    def theirs(torch_dtype):
+        y = kind.from_pretrained(folder, dtype=torch_dtype)(torch.tensor([ids]))[0].float().numpy()
+        return y if encodes else y[:, -1]
+
+    more = {"attention_mask": np.int64([[1] * 24])} if encodes else {"length": np.int64([24])}
+    flags = (*defines(T=24, **({} if encodes else {"CONTEXT": 32})), "--dtype", dtype)
+    inputs = {"input_ids": np.int64([ids]), **more}
+    (ours,) = device.run(MODELS / f"{source}.ingot", inputs, *flags, weights=folder).values()
+    expected, narrow = theirs(torch.float32), {"f16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    errors = relative_error(ours, expected), relative_error(theirs(narrow), expected)
+    print("relative errors, ours and PyTorch's", errors)
+    assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("source", "name"),
     [("gpt2", "openai-community/gpt2"), ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")],
 )
