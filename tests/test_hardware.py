@@ -63,10 +63,10 @@ def test_odd_products_and_convolutions_under_memcheck(gpu, seed, arch):
 
 
 @pytest.mark.parametrize(
-    ("family", "rows"), [("gemm_wgmma", 150), ("gemm_persistent.* staged=[1-9]", 17001)]
+    ("family", "rows"), [("gemm_wgmma", 150), ("gemm_persistent.* staged=[1-9]", 8501)]
 )
 def test_folded_norms_under_memcheck(gpu, family, rows):
-    net = Network(AFTER, "layer_norm", rows, 160)
+    net = Network(AFTER, "layer_norm", rows, 512)
     for forced, choices in rotations(
         gpu, net.source, "--dtype", "f16", rounds=2, family=family, weights=net.weights
     ):

@@ -122,13 +122,14 @@ def test_folded_norms_are_right(device, form, norm):
     ("family", "arch", "rows", "width"),
     [
         ("gemm_wgmma", "sm_90a", 150, 416),
-        ("gemm_persistent", "sm_90a", 17001, 160),
+        ("gemm_persistent", "sm_90a", 8501, 512),
         ("gemm_mma", "sm_80", 70, 160),
     ],
 )
 def test_each_family_folds(device, family, arch, rows, width, rounds):
     network = Network(AFTER, "layer_norm", rows, width)
     flags = ("--arch", arch, "--dtype", "bf16")
+    assert network.kinds(device, *flags) == ["rows"] + ["product"] * 5  # the first converts
     for forced, choices in rotations(
         device, network.source, *flags, rounds=rounds, family=family, weights=network.weights
     ):
@@ -199,3 +200,18 @@ def test_what_16_bits_cannot_hold_is_normalized_in_f32(device, text, vector, fun
 def test_other_norms_keep_their_kernels(compiler, rows, width, flags):
     compiler.flags = ("--target", "cuda", "--arch", "sm_90a")
     assert Network(AFTER, "layer_norm", rows, width).kinds(compiler, *flags).count("rows") >= 2
+
+
+@pytest.mark.parametrize(
+    ("form", "width", "arch", "folds"),
+    [
+        (AFTER, 512, "sm_90a", True),
+        (AFTER, 384, "sm_90a", False),
+        (BEFORE, 512, "sm_90a", False),
+        (AFTER, 512, "sm_80", False),
+    ],
+    ids=["after", "narrow", "stream", "sm_80"],
+)
+def test_a_large_norm_is_folded_only_where_that_is_faster(compiler, form, width, arch, folds):
+    compiler.flags = ("--target", "cuda", "--arch", arch)
+    assert ("rows" not in Network(form, "layer_norm", 4096, width).kinds(compiler, *F16)) == folds

@@ -344,6 +344,8 @@ static Fold *fold_norm(const Folding *f, const Norm *norm)
     if (!x->sum.from_product || !may_be_rounded(f, norm->x) || length % STRIP_WIDTH ||
         length < 2 * STRIP_WIDTH || length > MAX_STRIPS * STRIP_WIDTH)
         return NULL;
+    if (!target_gains_by_folding(&f->options->target, norm->x->shape, is_added_to(f, norm->x)))
+        return NULL;
     if (norm->centre && x->sum.vector) {
         Node *count = row_length(g, norm->x);
 

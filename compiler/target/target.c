@@ -186,6 +186,16 @@ bool target_takes_strips(const Target *t, const Product *p)
     return t->kind == TARGET_CUDA && dtype_is_half(p->dtype) && p->m > GEMV_MAX_TOKENS;
 }
 
+/* A small norm costs the latency of a step, which folding always beats. For a large one, the work
+ * that moves into the epilogues must be small beside the products, and must save a store. */
+bool target_gains_by_folding(const Target *t, Shape shape, bool input_is_kept)
+{
+    enum { SMALL_ELEMENTS = 1 << 20, LONG_ROW = 512 };
+
+    return shape_count(shape) <= SMALL_ELEMENTS ||
+           (t->machines[0]->wgmma && shape_last(shape) >= LONG_ROW && !input_is_kept);
+}
+
 bool target_takes_attention(const Target *t, const Attention *attention)
 {
     for (int i = 0; i < t->machine_count; i++)

@@ -110,6 +110,10 @@ bool target_takes_prologue(const Target *t, const Product *p);
  * values once a tile. Only `m` and `dtype` are set. */
 bool target_takes_strips(const Target *t, const Product *p);
 
+/* Whether folding a norm of this shape into its products is faster than a kernel of its own.
+ * `input_is_kept` says that its input has to be stored as well. */
+bool target_gains_by_folding(const Target *t, Shape shape, bool input_is_kept);
+
 /* Whether a family runs this attention; only its sizes and type are set. If not, it is spelt out.
  */
 bool target_takes_attention(const Target *t, const Attention *attention);
