@@ -85,6 +85,8 @@ static const char *cast_text(Printer *p, DType from, DType to, const char *x)
 
     if (to == DT_BOOL)
         return TEXT(p, "%s != 0", x);
+    if (dtype_is_half(to) && from != DT_F32 && dtype_bytes(from) >= 4)
+        return TEXT(p, "%s_to_f32(f32_to_%s(f64_to_odd_f32((double)%s)))", name, name, x);
     if (dtype_is_half(to))
         return TEXT(p, "%s_to_f32(f32_to_%s((float)%s))", name, name, x);
     if (dtype_is_float(from) && !dtype_is_float(to))

@@ -356,6 +356,16 @@ def test_narrow_integers_are_subtracted_without_wrapping(compiler):
     assert_array_equal(y, [-1, 125, -200, 0])
 
 
+def test_wide_values_are_rounded_to_16_bits_once(target):
+    """By way of f32, each of the first values would land on a tie and go the other way."""
+    source = """
+    entry main(x: f64[7], n: i32[2]) -> (y: f16[7], z: f32[2]) { return f16(x), f32(bf16(n)) }"""
+    x = np.float64([1 + 2**-11 + 2**-40, -1 - 3 * 2**-11 + 2**-40, 0.5, 1e300, -1e-300, 0, np.nan])
+    outputs = target.run(source, {"x": x, "n": np.int32([2**30 + 2**22 + 1, -3])})
+    assert_array_equal(outputs["y"], [1 + 2**-10, -1 - 2**-10, 0.5, np.inf, 0, 0, np.nan])
+    assert_array_equal(outputs["z"], [2**30 + 2**23, -3])
+
+
 def test_attention_does_not_round_its_bias_to_16_bits(target):
     source = """
     entry main(q: f16[1, 2, 1, 8], v: f16[1, 2, 1, 8], bias: f32[2, 2]) -> (y) {

@@ -115,6 +115,16 @@ SCALAR float f16_of_bits(uint16_t bits) { const f16 a = {bits}; return f16_to_f3
 SCALAR float bf16_of_bits(uint16_t bits) { const bf16 a = {bits}; return bf16_to_f32(a); }
 /* clang-format on */
 
+/* An inexact result gets an odd last bit, so that rounding it to 16 bits is like rounding `a`. */
+SCALAR float f64_to_odd_f32(double a)
+{
+    const float nearest = (float)a;
+
+    if ((double)nearest == a)
+        return nearest;
+    return f32_of_bits((bits_of_f32(nearest) - (fabs((double)nearest) > fabs(a))) | 1);
+}
+
 SCALAR int64_t checked_index(int64_t index, int64_t high, uint32_t *fault, uint32_t code)
 {
     if (index < 0 || index > high)
