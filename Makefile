@@ -140,7 +140,7 @@ bench: $(NEEDS_INGOT) $(NEEDS_PYTHON)
 generated: $(NEEDS_INGOT) $(NEEDS_PYTHON)
 	@$(RUN_PYTHON) -m generator $(GENERATED_FLAGS)
 
-fuzz: $(OUT)/gen/tools $(NEEDS_PYTHON)
+fuzz: $(OUT)/gen/tools $(NEEDS_INGOT) $(NEEDS_PYTHON)
 	@sh .ci/setup fuzz
 	@$(RUN_PYTHON) -m fuzz $(FUZZ_FLAGS)
 
@@ -164,7 +164,7 @@ TIDY_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=45000
 
 $(OUT)/tidy/%: %.c .clang-tidy $(filter %.h,$(C_FILES)) | $(GENERATED)
 	@mkdir -p $(@D)
-	@clang-tidy --quiet $< -- -std=c11 $(INCLUDES) $(TIDY_FLAGS) > $@ 2>&1 || { cat $@; exit 1; }
+	@clang-tidy --quiet $< -- -std=c11 $(INCLUDES) $(WARNINGS) $(TIDY_FLAGS) > $@ 2>&1 || { cat $@; exit 1; }
 
 format: $(NEEDS_PYTHON)
 	@sh .ci/setup lint
