@@ -2,7 +2,6 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
-#include "target/epilogue.h"
 #include "target/residency.h"
 #include "target/tma.h"
 
@@ -45,27 +44,18 @@ static const Choice tiles[] = {
     {.m = 64, .n = 128, .crew = SINGLE},     {.m = 128, .n = 64, .crew = SINGLE},
 };
 
-/* What the choices have in common. */
-typedef struct {
-    const Machine *machine;
-    const Kernel *kernel;
-    const Product *product;
-    double bytes;
-    EpilogueNeeds epilogue;
-} Problem;
-
 static int group_rows(const Choice *c)
 {
     return c->crew == DIVIDED ? c->m / 2 : c->m;
 }
 
-static bool has_tables(const Problem *p, const Choice *c)
+static bool has_tables(const TmaProblem *p, const Choice *c)
 {
     return c->tabled || (p->epilogue.row_values && !p->product->layout.bits);
 }
 
 /* The strips of the epilogue's loads that fit beside the sums. */
-static int lookahead(const Problem *p, const Choice *c)
+static int lookahead(const TmaProblem *p, const Choice *c)
 {
     const int rows = group_rows(c) / 32;
     const int weights = (p->epilogue.weights_by_row ? rows : 1) * p->epilogue.weight_registers;
@@ -81,7 +71,7 @@ static int lookahead(const Problem *p, const Choice *c)
 }
 
 /* Weights go to a table if that lets the epilogue load further ahead. */
-static bool needs_table(const Problem *p, Choice c)
+static bool needs_table(const TmaProblem *p, Choice c)
 {
     const int without = lookahead(p, &c);
 
@@ -109,7 +99,7 @@ static int packed_bytes(const Product *p, const Choice *c)
     return p->layout.bits ? PACKED_STAGES * c->n * 2 * (4 * p->layout.bits + 8) : 0;
 }
 
-static bool prefetches(const Problem *p, const Choice *c)
+static bool prefetches(const TmaProblem *p, const Choice *c)
 {
     const Product *product = p->product;
 
@@ -120,7 +110,7 @@ static bool prefetches(const Problem *p, const Choice *c)
 
 /* Shared memory holds the ring of slabs with its barriers, the epilogue's tables, and the staged
  * strips. */
-static int64_t tables_at(const Problem *p, const Choice *c)
+static int64_t tables_at(const TmaProblem *p, const Choice *c)
 {
     const int64_t b_slabs = c->resident ? tma_slabs(p->product) : c->stages;
 
@@ -128,7 +118,7 @@ static int64_t tables_at(const Problem *p, const Choice *c)
            packed_bytes(p->product, c) + (int64_t)16 * c->stages;
 }
 
-static int64_t staging_at(const Problem *p, const Choice *c)
+static int64_t staging_at(const TmaProblem *p, const Choice *c)
 {
     const int64_t rows =
         round_up((int64_t)sizeof(float) * max64(c->m * p->epilogue.row_values, 1), 16);
@@ -138,7 +128,7 @@ static int64_t staging_at(const Problem *p, const Choice *c)
                     c->staged ? 128 : 1);
 }
 
-static int64_t shared_bytes(const Problem *p, const Choice *c)
+static int64_t shared_bytes(const TmaProblem *p, const Choice *c)
 {
     const int64_t rows = c->crew == ALTERNATE ? 2 * c->m : c->m;
 
@@ -150,7 +140,7 @@ static int64_t tile_count(const Product *p, const Choice *c)
     return p->batch * round_up(ceil_div(p->m, c->m), c->pair) * ceil_div(p->n, c->n);
 }
 
-static int64_t block_count(const Problem *p, const Choice *c)
+static int64_t block_count(const TmaProblem *p, const Choice *c)
 {
     const int64_t most = (int64_t)p->machine->processors * (c->crew == SINGLE ? 2 : 1);
     const int64_t multiple = c->resident ? ceil_div(p->product->n, c->n) : c->pair;
@@ -159,7 +149,7 @@ static int64_t block_count(const Problem *p, const Choice *c)
 }
 
 /* A slab takes the longest of the tensor cores, shared memory, the path from L2 and decoding. */
-static double slab_cycles(const Problem *p, const Choice *c)
+static double slab_cycles(const TmaProblem *p, const Choice *c)
 {
     const double b_rows = c->resident ? 0 : c->n;
     const double products = c->m * c->n / 32.0;
@@ -172,7 +162,7 @@ static double slab_cycles(const Problem *p, const Choice *c)
 }
 
 /* The constants are fitted to measurements inside models on an H100. */
-static double cost(const Problem *p, const Choice *c)
+static double cost(const TmaProblem *p, const Choice *c)
 {
     const int64_t count = tile_count(p->product, c), processors = p->machine->processors;
     const double turns = (double)ceil_div(count, min64(block_count(p, c), processors));
@@ -202,7 +192,7 @@ static double cost(const Problem *p, const Choice *c)
            0.8 * staging * (fmax(busy, streaming) + 0.35 * fmin(busy, streaming));
 }
 
-static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
+static void add(Arena *a, const TmaProblem *p, const Choice *c, SolutionList *list)
 {
     const Product *product = p->product;
     const int groups = c->crew == SINGLE ? 1 : 2;
@@ -243,7 +233,7 @@ static void add(Arena *a, const Problem *p, const Choice *c, SolutionList *list)
     spread_blocks(p->machine, s);
 }
 
-static bool suits(const Problem *p, const Choice *c)
+static bool suits(const TmaProblem *p, const Choice *c)
 {
     const Product *product = p->product;
     const int64_t count = tile_count(product, c), processors = p->machine->processors;
@@ -267,7 +257,7 @@ static bool suits(const Problem *p, const Choice *c)
 }
 
 /* With the deepest ring that fits. */
-static void offer(Arena *a, const Problem *p, Choice c, SolutionList *list)
+static void offer(Arena *a, const TmaProblem *p, Choice c, SolutionList *list)
 {
     const int budget = shared_budget(p->machine, c.crew == SINGLE ? 2 : 1);
 
@@ -283,7 +273,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
                                  : tma_takes(m, k)))
         return;
 
-    const Problem p = {m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
+    const TmaProblem p = tma_problem(a, m, k);
     for (int i = 0; i < COUNT(tiles); i++) {
         for (int sharing = 0; sharing < 3; sharing++) {
             Choice c = tiles[i];

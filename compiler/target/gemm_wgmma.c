@@ -2,7 +2,6 @@
 #include "target/cuda_families.h"
 
 #include "base/checked.h"
-#include "target/epilogue.h"
 #include "target/residency.h"
 #include "target/tma.h"
 
@@ -50,15 +49,6 @@ static const Choice tiles[] = {
     {.m = 32, .n = 128, .swapped = true},
 };
 
-/* What the choices have in common. */
-typedef struct {
-    const Machine *machine;
-    const Kernel *kernel;
-    const Product *product;
-    double bytes;
-    EpilogueNeeds epilogue;
-} Problem;
-
 /* The runs of eight columns that each thread finishes. */
 static int items(const Choice *c)
 {
@@ -66,7 +56,7 @@ static int items(const Choice *c)
 }
 
 /* Whether a thread's sums and the epilogue's loads leave registers for a second block. */
-static bool is_light(const Problem *p, const Choice *c)
+static bool is_light(const TmaProblem *p, const Choice *c)
 {
     const int each = p->epilogue.input_registers + (c->tabled ? 0 : p->epilogue.weight_registers);
 
@@ -79,7 +69,7 @@ static int stage_bytes(const Choice *c)
     return (c->m + c->n) * TMA_ROW_BYTES;
 }
 
-static int shared_bytes(const Problem *p, const Choice *c)
+static int shared_bytes(const TmaProblem *p, const Choice *c)
 {
     const int ring = c->stages * stage_bytes(c);
     const int sums = c->m * c->n / 128 * UNIT_BYTES;
@@ -96,7 +86,7 @@ static int64_t block_count(const Product *p, const Choice *c)
 }
 
 /* Fitted to times taken inside the graphs of encoders and CNNs on an H100. */
-static double cost(const Problem *problem, const Choice *c)
+static double cost(const TmaProblem *problem, const Choice *c)
 {
     const Machine *m = problem->machine;
     const Product *p = problem->product;
@@ -132,7 +122,7 @@ static double cost(const Problem *problem, const Choice *c)
     return 0.7 + fmax(latency, least) + 0.2 * fmin(latency, least) + placing + finishing;
 }
 
-static void add(Arena *a, const Problem *problem, const Choice *c, SolutionList *list)
+static void add(Arena *a, const TmaProblem *problem, const Choice *c, SolutionList *list)
 {
     const Product *p = problem->product;
     Solution *s = solution_add(a, list, &gemm_wgmma_family);
@@ -157,7 +147,7 @@ static void add(Arena *a, const Problem *problem, const Choice *c, SolutionList 
 }
 
 /* The deepest ring that leaves room for a neighbour, and the deepest of all. */
-static void add_rings(Arena *a, const Problem *problem, Choice c, SolutionList *list)
+static void add_rings(Arena *a, const TmaProblem *problem, Choice c, SolutionList *list)
 {
     const Machine *m = problem->machine;
     const int64_t slabs = ceil_div(tma_slabs(problem->product), c.split);
@@ -207,7 +197,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     if (k->product.m <= FEW_ROWS || !tma_takes(m, k))
         return;
 
-    const Problem problem = {m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
+    const TmaProblem problem = tma_problem(a, m, k);
     for (int i = 0; i < COUNT(tiles); i++) {
         Choice c = tiles[i];
 

@@ -2,7 +2,6 @@
 
 #include "base/checked.h"
 #include "target/cuda_families.h"
-#include "target/epilogue.h"
 
 enum { ELEMENT_BYTES = 2, MAX_CORNER = 127, MAX_STEP = 8 };
 
@@ -193,4 +192,9 @@ void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k)
         list_push(a, &s->maps, map);
     }
     s->staged = true;
+}
+
+TmaProblem tma_problem(Arena *a, const Machine *m, const Kernel *k)
+{
+    return (TmaProblem){m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
 }

@@ -3,6 +3,7 @@
 #ifndef INGOT_TARGET_TMA_H
 #define INGOT_TARGET_TMA_H
 
+#include "target/epilogue.h"
 #include "target/target.h"
 
 enum { TMA_SLAB_DEPTH = 64, TMA_ROW_BYTES = 128 };
@@ -29,5 +30,16 @@ bool tma_takes_stores(const Kernel *k);
 
 /* Adds map_c0 and so on, one for each segment's plain store, in boxes of 16 rows of a strip. */
 void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k);
+
+/* What all of a family's choices for one kernel have in common. */
+typedef struct {
+    const Machine *machine;
+    const Kernel *kernel;
+    const Product *product;
+    double bytes;
+    EpilogueNeeds epilogue;
+} TmaProblem;
+
+TmaProblem tma_problem(Arena *a, const Machine *m, const Kernel *k);
 
 #endif
