@@ -16,7 +16,7 @@ static Node *count_true(Graph *g, Node *x)
  * of all the slots; else NULL. An expert's hidden layer so stays grouped. */
 static Node *still_grouped(Graph *g, Node *x, const Node *slot, Shape shape, int *steps)
 {
-    Node *operands[MAX_ARITY];
+    Node *operands[MAX_ARITY] = {0};
 
     if (++*steps > MAX_STEPS || shape_last(x->shape) != shape_last(shape))
         return NULL;
