@@ -90,13 +90,12 @@ static void bound_narrowing(void *context, int64_t first, int64_t end)
 }
 
 /* The graph does not show that weights are rounded for storage, or that masks saturate. */
-static void load_weight(const Step *s, const Node *n, Scalar *value)
+static void bound_weight(const Step *s, const Node *n, Scalar *value)
 {
     Narrowing narrowing = {narrow_weights(s->command), value, value + node_count(n)};
     const Kernel *k = s->command->kernel;
     const bool dequantizes = k->kind == KERNEL_PRODUCT && k->product.layout.bits;
 
-    check_load_given(s->call, n, value);
     if (narrowing.stored && n->dtype == DT_F32)
         parallel_for(node_count(n), RECIPE_BLOCK, bound_narrowing, &narrowing);
     /* Nor that a kernel may use dequantized weights without rounding them to their type. */
@@ -113,10 +112,11 @@ static void load(void *context, const Node *n, Scalar *value)
         check_widen(*read, n->dtype, value);
     else if (s->unquantized)
         check_load_given(s->call, original_of(n) ? original_of(n) : n, value);
-    else if (n->entry == STATIC)
-        load_weight(s, n, value);
-    else /* the kernel has no use for it, or the comparison will tell */
+    else /* a weight; or the kernel has no use for it, or the comparison will tell */
         check_load_given(s->call, n, value);
+    /* A scatter into a weight reads an exact copy of it, and may read a rounded one as well. */
+    if (n->entry == STATIC && !s->unquantized)
+        bound_weight(s, n, value);
 }
 
 static bool step_with_bounds(void *context, const Node *n, const Scalar *const *operands,
