@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     const Body *body;
     int64_t first_chunk;
+    bool approximate;
     const Store *staged; /* or NULL */
     List(Fetch) fetches;
     Table seen;
@@ -57,8 +58,7 @@ static void add_fetch(Inputs *in, Part *part, const Expr *x)
 {
     Arena *a = in->w->arena;
     const char *type = member_type(a, x, part->body->lanes);
-    const bool early =
-        x->kind == EX_LOAD && in->kernel->args.items[x->arg].constant && !x->operands[0]->loads;
+    const bool early = is_early_load(in->kernel->args.items, x);
     int member = 0;
 
     while (member < in->members.count &&
@@ -87,24 +87,6 @@ static void find_fetches(Inputs *in, Part *part, const Expr *x)
     else
         for (int i = 0; i < x->operand_count; i++)
             find_fetches(in, part, x->operands[i]);
-}
-
-static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
-{
-    Part part = {.body = body, .first_chunk = first_chunk};
-
-    for (int i = 0; i < in->row_values.count; i++)
-        *table_slot_id(in->w->arena, &part.seen, in->row_values.items[i]->id) = in;
-    for (int i = 0; i < body->stages.count; i++)
-        find_fetches(in, &part, body->stages.items[i].value);
-    for (int i = 0; i < body->stores.count; i++) {
-        const Store *s = &body->stores.items[i];
-        const Expr *roots[] = {s->guard, s->index, s->value};
-
-        for (int j = 0; j < COUNT(roots) && !s->per_row; j++)
-            find_fetches(in, &part, roots[j]);
-    }
-    list_push(in->w->arena, &in->parts, part);
 }
 
 static bool stores_only_halves(const Kernel *k, const Body *body)
@@ -158,13 +140,33 @@ static bool may_approximate(Arena *a, const Kernel *k, const Body *body)
     return true;
 }
 
-static Printer printer_for(const Inputs *in, const Body *body)
+static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
+{
+    Part part = {.body = body,
+                 .first_chunk = first_chunk,
+                 .approximate = may_approximate(in->w->arena, in->kernel, body)};
+
+    for (int i = 0; i < in->row_values.count; i++)
+        *table_slot_id(in->w->arena, &part.seen, in->row_values.items[i]->id) = in;
+    for (int i = 0; i < body->stages.count; i++)
+        find_fetches(in, &part, body->stages.items[i].value);
+    for (int i = 0; i < body->stores.count; i++) {
+        const Store *s = &body->stores.items[i];
+        const Expr *roots[] = {s->guard, s->index, s->value};
+
+        for (int j = 0; j < COUNT(roots) && !s->per_row; j++)
+            find_fetches(in, &part, roots[j]);
+    }
+    list_push(in->w->arena, &in->parts, part);
+}
+
+static Printer printer_for(const Inputs *in, const Part *part)
 {
     return (Printer){.writer = in->w,
                      .kernel = in->kernel,
-                     .lanes = body->lanes,
+                     .lanes = part->body->lanes,
                      .vector_access = true,
-                     .approximate = may_approximate(in->w->arena, in->kernel, body)};
+                     .approximate = part->approximate};
 }
 
 Printer cuda_open_member(Writer *w, const Kernel *k, int lanes, const char *signature)
@@ -208,7 +210,7 @@ static void emit_finish(const Inputs *in, const Part *part, Printer *p)
 
 static void emit_phase(const Inputs *in, const Part *part, Phase phase)
 {
-    Printer p = printer_for(in, part->body);
+    Printer p = printer_for(in, part);
 
     if (phase == FINISH)
         emit_finish(in, part, &p);
@@ -362,7 +364,7 @@ void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body)
     add_part(&in, body, 0);
     emit_inputs(&in);
 
-    Printer p = printer_for(&in, body);
+    Printer p = printer_for(&in, &in.parts.items[0]);
     emit_blank(w);
     emit_line(w, "template <class Group%s>", prologue ? ", class Sink" : "");
     emit_open(w, "INGOT_DEVICE void run_row(Group &group, Index row%s) const",

@@ -107,7 +107,7 @@ static void weigh_segment(Arena *a, const Kernel *k, ExprList row_values, const 
         if (x->kind != EX_LOAD)
             continue;
 
-        const bool weight = k->args.items[x->arg].constant && !x->operands[0]->loads;
+        const bool weight = is_early_load(k->args.items, x);
         const int bytes = lanes * dtype_bytes(x->via);
         needs->weights_by_row |= weight && x->vars & VAR_BIT(VAR_ROW);
         needs->weight_bytes += weight ? (int)round_up(bytes, 16) * parts : 0;

@@ -16,6 +16,12 @@ typedef struct {
     bool constant; /* a prepared weight: safe to read before earlier kernels finish */
 } Arg;
 
+/* Whether `x` loads a weight at a fixed address, as it may before earlier kernels finish. */
+static inline bool is_early_load(const Arg *args, const Expr *x)
+{
+    return x->kind == EX_LOAD && args[x->arg].constant && !x->operands[0]->loads;
+}
+
 /* A reduction along a body's row, which all the threads of that row make together. */
 typedef struct {
     Fn combine;
