@@ -12,6 +12,7 @@ enum {
     FEWEST_BATCHES = 7,
     MOST_BATCHES = 1001,
     PREFIX_ROUNDS = 3,
+    SMALL_STATE_BYTES = 1 << 20,
 };
 
 typedef struct {
@@ -29,17 +30,17 @@ static void restore_state(const Timer *t)
                                 t->run->program->region_bytes[INGOT_STATE]));
 }
 
-static ingot_status time_batch(const Timer *t, int commands, int calls, double *us)
+static ingot_status time_batch(const Timer *t, int calls, double *us)
 {
     restore_state(t);
-    return ingot_time(t->run->model, t->index, commands, calls, us);
+    return ingot_time(t->run->model, t->index, t->schedule->command_count, calls, us);
 }
 
 static double time_whole(const Timer *t)
 {
     double us;
 
-    require(t->run, time_batch(t, t->schedule->command_count, t->calls, &us));
+    require(t->run, time_batch(t, t->calls, &us));
     return us;
 }
 
@@ -64,7 +65,7 @@ static void stage_inputs(Timer *t)
                                      run->program->buffers[t->schedule->ports[i]].offset,
                                      input->data, input->type.bytes));
         }
-        status = time_batch(t, t->schedule->command_count, 1, &us);
+        status = time_batch(t, 1, &us);
     }
     if (status == INGOT_FAULT && t->integer_limit >= 0)
         fputs("The model refuses made-up inputs; give real ones with --input.\n", stderr);
@@ -80,7 +81,7 @@ static void choose_calls(Timer *t)
     t->calls = 1;
     us = ingot_rank_agreed(t->run, time_whole(t));
     t->calls = us * most < BATCH_US ? most : (int)(BATCH_US / us) + 1;
-    while (t->calls > 1 && time_batch(t, t->schedule->command_count, t->calls, &us) == INGOT_FAULT)
+    while (t->calls > 1 && time_batch(t, t->calls, &us) == INGOT_FAULT)
         t->calls /= 2;
 }
 
@@ -162,6 +163,20 @@ void bench(Run *run)
 
 /* Profiles. */
 
+/* Those that say how full a cache is. The cache itself takes far longer to copy than a batch. */
+static void restore_small_states(const Timer *t)
+{
+    const ingot_program *p = t->run->program;
+
+    for (int i = 0; i < p->signature.state_count; i++) {
+        const ingot_buffer *b = &p->buffers[p->states[i]];
+
+        if (b->bytes <= SMALL_STATE_BYTES)
+            require(t->run, ingot_write(t->run->model, INGOT_STATE, b->offset, t->state + b->offset,
+                                        b->bytes));
+    }
+}
+
 /* Events between GPU kernels would end their overlap. So a command's time is what it adds to the
  * graph of all the commands before it, and the times add up to a real call's. */
 static void time_prefixes(const Timer *t, double *command_us)
@@ -172,7 +187,10 @@ static void time_prefixes(const Timer *t, double *command_us)
         double us[PREFIX_ROUNDS];
 
         for (int round = 0; round < PREFIX_ROUNDS; round++) {
-            const ingot_status status = time_batch(t, c + 1, t->calls, &us[round]);
+            restore_small_states(t);
+
+            const ingot_status status =
+                ingot_time(t->run->model, t->index, c + 1, t->calls, &us[round]);
 
             require(t->run, status == INGOT_FAULT ? INGOT_OK : status);
         }
