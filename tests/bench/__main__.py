@@ -21,7 +21,7 @@ from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from bench import serving
+from bench import first_call, serving
 from bench.report import PEERS, draw_chart, table
 from bench.sizes import SWEEPS, measure
 from bench.worker import Result, work
@@ -34,7 +34,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench", description=__doc__)
     add = parser.add_argument
     zoos = {"zoo" + ending: [name + ending for name in ZOO] for ending in ENDINGS}
-    names = [*WORKLOADS, *SWEEPS, *serving.LOADS, *zoos]
+    names = [*WORKLOADS, *SWEEPS, *serving.LOADS, first_call.NAME, *zoos]
     add("names", nargs="*", metavar="WORKLOAD", help=", ".join(names))
     add("--peers", help=f"some of {','.join(PEERS)} (default: all but the last)")
     add("--quick", action="store_true", help="Ingot alone, on random weights, without PyTorch")
@@ -62,7 +62,9 @@ def parse_options() -> argparse.Namespace:
     options.names = list(dict.fromkeys(name for group in groups for name in group))
     options.sweeps = [name for name in options.names if name in SWEEPS]
     options.loads = [name for name in options.names if name in serving.LOADS]
-    options.names = [name for name in options.names if name not in {*SWEEPS, *serving.LOADS}]
+    options.first_call = first_call.NAME in options.names
+    apart = {*SWEEPS, *serving.LOADS, first_call.NAME}
+    options.names = [name for name in options.names if name not in apart]
     for unknown in {*options.names} - {*WORKLOADS} | {*options.peers} - {*PEERS}:
         parser.error(f"there is no workload or peer '{unknown}'")
     return options
@@ -136,6 +138,9 @@ def main() -> int:
     for name in options.loads:
         with tempfile.TemporaryDirectory(prefix="ingot-bench-") as folder:
             print(serving.measure(name, Path(folder), options), flush=True)
+    if options.first_call:
+        with tempfile.TemporaryDirectory(prefix="ingot-bench-") as folder:
+            print(first_call.measure(Path(folder), options), flush=True)
     if not results:
         return 0
 

@@ -54,6 +54,14 @@ def test_the_serving_engine_is_timed_beside_transformers():
 
 
 @pytest.mark.slow
+def test_the_first_call_through_torch_compile_is_timed():
+    command = [sys.executable, "-m", "bench", "torch-compile", "--miniature", "--peers=eager"]
+    side, *figures = execute(*command, cwd=ROOT / "tests").stdout.splitlines()[-1].split("|")[1:-1]
+    *times, error = (float(figure.replace(",", "")) for figure in figures)
+    assert side.strip() == "ingot" and len(times) == 3 and min(times) > 0 and error < 1e-2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_zoo_agrees_with_its_peers(tmp_path, ending):
     _, results = bench(tmp_path, "zoo" + ending, "--peers=eager")
