@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 import gc
 import inspect
 import os
@@ -135,42 +133,6 @@ def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) ->
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
-def _saveable(program: Any) -> Any:
-    """PyTorch saves a GPU's storage rightly only if one of the tensors in it is all of it.
-
-    That is not so of a recurrent layer's weights, for one. The example inputs are of no use.
-    """
-    import torch
-
-    def completed(tensors: dict[str, Any]) -> dict[str, Any]:
-        wholes = {
-            f"{name}.storage": x.new_empty(0).set_(x.untyped_storage())
-            for name, x in tensors.items()
-            if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-            if not x.is_contiguous() or x.nbytes != x.untyped_storage().nbytes()
-        }
-        return {**tensors, **wholes}
-
-    program = copy.copy(program)
-    program._state_dict = completed(program.state_dict)
-    program._constants = completed(program.constants)
-    program.example_inputs = None
-    program._module_call_graph = [_named(program.module_call_graph[0])]
-    return program
-
-
-def _named(call: Any) -> Any:
-    """Results that are nested in a type with no name in archives, as `max`'s are, get numbers."""
-    from torch.utils import _pytree
-
-    tree = call.signature.out_spec
-    try:
-        _pytree.treespec_dumps(tree)
-    except (NotImplementedError, TypeError):
-        tree = _pytree.tree_structure([0] * tree.num_leaves)
-    return dataclasses.replace(call, signature=dataclasses.replace(call.signature, out_spec=tree))
-
-
 def _without(program: Any, missing: list[str]) -> Any:
     """Expresses the missing operators by others, and leaves the rest whole."""
     import torch
@@ -201,12 +163,14 @@ def build(program: Any, flags: Sequence[str], name: str = "model") -> Compiled:
 def _build(program: Any, flags: Sequence[str], name: str) -> Compiled:
     import torch
 
+    from . import _archive
+
     values = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
     gpus = [x.device.index for x in values if isinstance(x, torch.Tensor) and x.is_cuda]
     scratch = Path(tempfile.mkdtemp(prefix="ingot-"))
     archive, folder = scratch / f"{name}.pt2", scratch / "build"
     try:
-        torch.export.save(_saveable(program), archive)
+        _archive.write(program, archive)
         target = ["--target", "cuda" if gpus else "cpu"]
         _compiler.run("build", archive, "-o", folder, *target, *flags)
         archive.unlink()
