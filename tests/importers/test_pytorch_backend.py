@@ -23,7 +23,7 @@ def builds(monkeypatch):
     monkeypatch.setenv("INGOT", str(INGOT))
     monkeypatch.setenv("CC", QUICK["CC"])
     made, build = [], _export.build
-    monkeypatch.setattr(_export, "build", lambda *args: made.append(build(*args)) or made[-1])
+    monkeypatch.setattr(_export, "build", lambda *a, **k: made.append(build(*a, **k)) or made[-1])
     torch.manual_seed(0)
     torch.compiler.reset()
     _backend._reasons.clear()

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import traceback
 
 from . import _export, _results, _watch
 from ._compiler import CompileError
@@ -107,12 +108,15 @@ class _Program:
             outputs, self.views = _results.divide(args, graph(*args))
             return tuple(outputs) or 0  # an export needs a result
 
-        with torch.no_grad():
+        def watch() -> None:
+            self.watch = _watch.Watch([args[i] for i in weights])
+
+        with torch.no_grad(), traceback.preserve_node_meta():
+            traceback.set_stack_trace(["Dynamo"])  # or the export walks the stack for every node
             examples = _apart([args[i] for i in self.given])
             program = torch.export.export(_Bound(run, args, weights, self.given), examples)
-        self.compiled = _export.build(program, flags)
+        self.compiled = _export.build(program, flags, meanwhile=watch)
         self.changed = [self.given[i] for i in self.compiled.changed_inputs]
-        self.watch = _watch.Watch([args[i] for i in weights])
 
     def accepts(self, args: Sequence[Any]) -> bool:
         """Each input is read as it was before the call, so none may overlap one that changes."""

@@ -2,10 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 from ._library import Error
 
@@ -27,19 +28,27 @@ def _environment() -> dict[str, str]:
     return dict(os.environ)
 
 
-def run(*words: object) -> None:
-    """Runs $INGOT, or else the wheel's compiler, or else the one on the PATH."""
+def run(*words: object, meanwhile: Callable[[], None] | None = None) -> None:
+    """Runs $INGOT, or else the wheel's compiler, or else the one on the PATH.
+
+    `meanwhile` is called once it has started.
+    """
     path = os.environ.get("INGOT") or (_bundled() if _bundled().exists() else shutil.which("ingot"))
     if not path:
         raise CompileError("there is no compiler: install the wheel, or set INGOT")
-    result = subprocess.run(
-        [path, *map(str, words)], capture_output=True, errors="replace", env=_environment()
-    )
-    if result.returncode:
-        message = result.stderr.strip() or f"the compiler ended with status {result.returncode}"
-        raise CompileError(message)
-    if "warning: " in result.stderr:
-        warnings.warn(result.stderr.strip(), stacklevel=2)
+    command = [path, *map(str, words)]
+    with Popen(command, stdout=DEVNULL, stderr=PIPE, errors="replace", env=_environment()) as child:
+        try:
+            if meanwhile:
+                meanwhile()
+            said = child.communicate()[1].strip()
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode:
+        raise CompileError(said or f"the compiler ended with status {child.returncode}")
+    if "warning: " in said:
+        warnings.warn(said, stacklevel=2)
 
 
 def main() -> None:

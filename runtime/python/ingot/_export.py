@@ -145,10 +145,18 @@ def _without(program: Any, missing: list[str]) -> Any:
     return program.run_decompositions(table)
 
 
-def build(program: Any, flags: Sequence[str], name: str = "model") -> Compiled:
-    """Compiles an exported program for the device that its inputs were on."""
+def build(
+    program: Any,
+    flags: Sequence[str],
+    name: str = "model",
+    meanwhile: Callable[[], None] | None = None,
+) -> Compiled:
+    """Compiles an exported program for the device that its inputs were on.
+
+    `meanwhile` is called whenever the weights have been read and the compiler is at work.
+    """
     try:
-        return _build(program, flags, name)
+        return _build(program, flags, name, meanwhile)
     except _compiler.CompileError as error:
         listed = str(error).partition("run_decompositions() may express")[2]
         if not listed:
@@ -157,10 +165,12 @@ def build(program: Any, flags: Sequence[str], name: str = "model") -> Compiled:
             program = _without(program, re.findall(r"^    ([\w.]+)", listed, re.MULTILINE))
         except Exception as cause:
             raise error from cause
-    return _build(program, flags, name)
+    return _build(program, flags, name, meanwhile)
 
 
-def _build(program: Any, flags: Sequence[str], name: str) -> Compiled:
+def _build(
+    program: Any, flags: Sequence[str], name: str, meanwhile: Callable[[], None] | None
+) -> Compiled:
     import torch
 
     from . import _archive
@@ -172,7 +182,7 @@ def _build(program: Any, flags: Sequence[str], name: str) -> Compiled:
     try:
         _archive.write(program, archive)
         target = ["--target", "cuda" if gpus else "cpu"]
-        _compiler.run("build", archive, "-o", folder, *target, *flags)
+        _compiler.run("build", archive, "-o", folder, *target, *flags, meanwhile=meanwhile)
         archive.unlink()
         compiled = Compiled(program, load(folder, device=gpus[0] if gpus else 0), folder)
     except BaseException:
