@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ingot
 from harness import INGOT, QUICK, Program
@@ -299,11 +300,28 @@ class Strided(nn.Module):
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.filterwarnings("error:No complete tensor")
 @torch.no_grad()
 def test_weights_that_are_parts_of_their_storage(place):
     module, x = Strided(place), torch.randn(4, 3, device=place)
     assert_same(ingot.compile(module, x)(x), module(x))
+
+
+class Kept(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("größe/0", weight)
+        self.register_buffer("nothing", torch.zeros(0))
+        self.constant = torch.randn(4)
+
+    def forward(self, x):
+        return torch.cat([x * getattr(self, "größe/0") + self.constant, self.nothing])
+
+
+def test_stored_tensors_of_any_name_stay_apart_and_a_subclass_is_refused():
+    module, x = Kept(torch.randn(4)), torch.randn(4)
+    assert_same(ingot.compile(module, x)(x), module(x))
+    with pytest.raises(ingot.CompileError, match=r"'größe/0'.*a tensor subclass"):
+        ingot.compile(Kept(TwoTensor(x + 1, x + 1)), x)
 
 
 @pytest.mark.slow

@@ -51,10 +51,11 @@ def _add_tensors(archive: Any, kind: str, tensors: Mapping[str, Any]) -> None:
         if not isinstance(x, torch.Tensor):
             continue
         plain = type(x.data) is torch.Tensor
-        config[name] = {"path_name": name, "use_pickle": not plain}
+        config[name] = {"path_name": f"absent {name}", "use_pickle": not plain}
         config[name]["tensor_meta"] = serialize.serialize_tensor_meta(x)
         if plain and x.layout == torch.strided and not x.is_meta:
-            config[name]["path_name"] = paths.setdefault(x.untyped_storage(), name)
+            path = paths.setdefault(x.untyped_storage(), f"{kind}_{len(paths)}")
+            config[name]["path_name"] = path
     for storage, path in paths.items():
         archive.write_record(f"data/{kind}/{path}", storage.cpu(), storage.nbytes())
     _add_json(archive, f"data/{kind}/model_{kind}_config", {"config": config})
