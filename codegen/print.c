@@ -1,6 +1,7 @@
 #include "codegen/print.h"
 
 #include "base/checked.h"
+#include "codegen/print_dialect.h"
 
 #include <math.h>
 #include <string.h>
@@ -101,7 +102,16 @@ bool print_has_approximation(const Expr *x, bool exponent)
             (exponent && x->fn == FN_TANH));
 }
 
-static const char *map_text(Printer *p, const Expr *x)
+static const char *select_text(Printer *p, DType t, const char *const in[])
+{
+    const char *own = p->dialect ? p->dialect->select(t) : NULL;
+
+    if (own || t == DT_F32)
+        return TEXT(p, "%s(%s, %s, %s)", own ? own : "pick_f32", in[0], in[1], in[2]);
+    return TEXT(p, "%s ? %s : %s", in[0], in[1], in[2]);
+}
+
+const char *print_map(Printer *p, const Expr *x)
 {
     const DType from = x->operands[x->operand_count - 1]->dtype;
     const bool cheap = p->approximate && print_has_approximation(x, p->exponent);
@@ -122,12 +132,7 @@ static const char *map_text(Printer *p, const Expr *x)
     case FN_NOT:
         return TEXT(p, from == DT_BOOL ? "!%s" : "~%s", in[0]);
     case FN_SELECT:
-        /* As a call, it keeps a C compiler from sinking a load into a branch it cannot vectorise.
-         */
-        if (from == DT_I32 && p->vectorised)
-            return TEXT(p, "(int32_t)pick_bits(%s, %s, %s)", in[0], in[1], in[2]);
-        return TEXT(p, from == DT_F32 ? "pick_f32(%s, %s, %s)" : "%s ? %s : %s", in[0], in[1],
-                    in[2]);
+        return select_text(p, from, in);
     default:
         if (x->operand_count == 2)
             return binary_text(p->writer->arena, x->fn, from, in[0], in[1]);
@@ -165,7 +170,7 @@ static const char *sum_text(Printer *p, const Expr *x, bool first_lane)
     return w.text;
 }
 
-static const char *address_text(Printer *p, int arg, const Expr *index)
+const char *print_address(Printer *p, int arg, const Expr *index)
 {
     if (index->kind == EX_SUM)
         return TEXT(p, "&p%d[%s]", arg, sum_text(p, index, true));
@@ -195,7 +200,7 @@ static const char *index_type(const Expr *index)
 static const char *definition(Printer *p, const Expr *x)
 {
     if (x->kind == EX_MAP)
-        return map_text(p, x);
+        return print_map(p, x);
 
     const Expr *operand = x->operands[0];
     const char *in = compute(p, operand),
@@ -229,7 +234,7 @@ static const Named *find(const Printer *p, const Expr *x)
     return NULL;
 }
 
-static const char *new_name(Printer *p, const Expr *x)
+const char *print_new_name(Printer *p, const Expr *x)
 {
     return TEXT(p, "%c%d", x->dtype == DT_NONE ? 'i' : 't', p->names++);
 }
@@ -257,9 +262,9 @@ static void close_lanes(Printer *p, int mark)
     print_release(p, mark);
 }
 
-static void hoist(Printer *p, const Expr *x, uint32_t bound)
+void print_hoist(Printer *p, const Expr *x)
 {
-    prepare(p, x, bound, &(Table){0});
+    prepare(p, x, 0, &(Table){0});
 }
 
 /* Few steps and no fold within: worth unrolling, which lets its indices leave the outer loops. */
@@ -281,47 +286,6 @@ static bool is_short_fold(Arena *a, const Expr *x)
     return x->operands[1]->high < UNROLLED_FOLD && within.count <= 100;
 }
 
-/* A quotient of the lane that `x` uses, by which its lanes fall into equal teams; or NULL. */
-static const Expr *team_of_lane(const Printer *p, const Expr *x)
-{
-    enum { LEAST_TEAM = 4 }; /* the narrowest vector */
-    ExprList within = {0};
-
-    expr_collect(p->writer->arena, x, &(Table){0}, &within);
-    for (int i = 0; i < within.count; i++) {
-        const Expr *part = within.items[i];
-
-        if (part->kind == EX_FOLD)
-            return NULL;
-        if (part->kind == EX_DIV && part->operands[0]->kind == EX_VAR &&
-            part->operands[0]->var == VAR_LANE && part->divisor >= LEAST_TEAM &&
-            p->lanes % part->divisor == 0)
-            return part;
-    }
-    return NULL;
-}
-
-/* Lanes that share a load, as those of one group of a convolution do, get a loop of their own.
- * There the load is a broadcast, where across teams it would be a gather. */
-static void accumulate_by_team(Printer *p, const char *array, const Expr *fold, const Expr *team)
-{
-    Writer *w = p->writer;
-
-    hoist(p, fold->operands[0], 0);
-
-    const int mark = print_mark(p);
-    emit_line(w, "UNROLLED");
-    emit_open(w, "for (int team = 0; team < %" PRId64 "; team++)", p->lanes / team->divisor);
-    emit_open(w, "EACH_LANE_OF(team, %" PRId64 ")", team->divisor);
-    remember(p, (Named){team, "team", false, false});
-
-    const char *place = TEXT(p, "%s[lane]", array), *value = compute(p, fold->operands[0]);
-    emit_line(w, "%s = %s;", place, print_combine(w->arena, fold->fn, fold->dtype, place, value));
-    emit_close(w, "");
-    emit_close(w, "");
-    print_release(p, mark);
-}
-
 /* A fold that depends on the lane keeps the lanes as its inner loop. */
 static void compute_fold(Printer *p, const Expr *x)
 {
@@ -330,18 +294,15 @@ static void compute_fold(Printer *p, const Expr *x)
     const char *identity = print_constant(a, x->dtype, fn_identity(x->fn, x->dtype));
     const char *step = var_name(p, counter->var);
 
-    hoist(p, body, counter->vars);
+    prepare(p, body, counter->vars, &(Table){0});
 
-    const char *name = new_name(p, x);
+    const char *name = print_new_name(p, x);
     const bool unrolled = expr_by_lane(x) && is_short_fold(a, x);
-    const bool in_vectors = p->vectorised && p->lanes > 1;
-    const Expr *team = in_vectors ? team_of_lane(p, body) : NULL;
 
     if (expr_by_lane(x)) {
         emit_line(p->writer, "%s %s[%d];", print_type(x->dtype), name, p->lanes);
-        /* GCC makes a loop of integer zeros a memset, whose narrow stores stall the first step. */
-        if (unrolled && p->vectorised && x->dtype == DT_I32)
-            emit_line(p->writer, "UNROLLED");
+        if (p->dialect)
+            p->dialect->start_fold(p, x, unrolled);
         emit_line(p->writer, "EACH_LANE(%d) %s[lane] = %s;", p->lanes, name, identity);
     } else {
         emit_line(p->writer, "%s %s = %s;", print_type(x->dtype), name, identity);
@@ -353,12 +314,8 @@ static void compute_fold(Printer *p, const Expr *x)
         emit_line(p->writer, "SHORT_LOOP");
     emit_open(p->writer, "for (%s %s = 0; %s < %" PRId64 "; %s++)", index_type(counter), step, step,
               counter->high + 1, step);
-    if (unrolled && in_vectors && !team) {
-        hoist(p, body, 0);
-        emit_line(p->writer, "INDEPENDENT");
-    }
-    if (team)
-        accumulate_by_team(p, name, x, team);
+    if (expr_by_lane(x) && p->dialect && p->lanes > 1)
+        p->dialect->step_fold(p, name, x, unrolled);
     else if (expr_by_lane(x))
         print_accumulate(p, name, x->fn, body);
     else
@@ -396,44 +353,11 @@ static const char *compute(Printer *p, const Expr *x)
         break;
     }
 
-    const char *text = definition(p, x), *name = new_name(p, x);
+    const char *text = definition(p, x), *name = print_new_name(p, x);
     emit_line(p->writer, "const %s %s = %s;", x->dtype ? print_type(x->dtype) : index_type(x), name,
               text);
     remember(p, (Named){x, name, false, false});
     return name;
-}
-
-bool print_makes_bytes(const Expr *x)
-{
-    return x->kind == EX_MAP && x->fn == FN_CAST && dtype_is_byte(x->dtype) &&
-           x->operands[0]->dtype == DT_F32;
-}
-
-/* GCC gives all of a loop's vectors one size, so a chunk of bytes in it would narrow those of its
- * floats to 128 bits. Where `cast` reads or makes bytes, they go to an array of words. */
-static void part_bytes(Printer *p, const Expr *cast)
-{
-    const Expr *from = cast->operands[0];
-    const bool makes = print_makes_bytes(cast);
-    const bool reads = dtype_is_byte(from->dtype) && dtype_bytes(cast->dtype) == 4 &&
-                       from->kind == EX_LOAD && index_is_adjacent(from->operands[0], p->lanes);
-    int mark;
-
-    if (!makes && (!reads || find(p, from)))
-        return;
-
-    const char *name = new_name(p, cast);
-    emit_line(p->writer, "int32_t %s[%d];", name, p->lanes);
-    if (makes) {
-        const char *lane = open_lanes(p, &mark), *value = map_text(p, cast);
-
-        emit_line(p->writer, "%s[%s] = %s;", name, lane, value);
-        close_lanes(p, mark);
-    } else {
-        emit_line(p->writer, "widen_%s(%s, %s, %d);", dtype_name(from->dtype), name,
-                  address_text(p, from->arg, from->operands[0]), p->lanes);
-    }
-    remember(p, (Named){makes ? cast : from, name, true, false});
 }
 
 /* Computes, ahead of the loops over the lanes and over the variables in `bound`, the parts of `x`
@@ -453,11 +377,11 @@ static void prepare(Printer *p, const Expr *x, uint32_t bound, Table *seen)
     }
     for (int i = 0; i < x->operand_count; i++)
         prepare(p, x->operands[i], x->kind == EX_FOLD ? bound | x->operands[1]->vars : bound, seen);
-    if (free && p->vectorised && p->lanes >= 8 && x->kind == EX_MAP && x->fn == FN_CAST)
-        part_bytes(p, x);
+    if (free && p->dialect)
+        p->dialect->hoist(p, x);
     if (free && x->kind == EX_LOAD && p->vector_access &&
         index_is_adjacent(x->operands[0], p->lanes)) {
-        const char *name = new_name(p, x);
+        const char *name = print_new_name(p, x);
 
         print_fetch(p, x, TEXT(p, "const auto %s", name));
         print_assume(p, x, name);
@@ -470,11 +394,16 @@ const char *print_uniform(Printer *p, const Expr *x)
     return compute(p, x);
 }
 
+const char *print_in_lane(Printer *p, const Expr *x)
+{
+    return compute(p, x);
+}
+
 void print_into(Printer *p, const char *array, const Expr *x)
 {
     int mark;
 
-    hoist(p, x, 0);
+    print_hoist(p, x);
 
     const char *lane = open_lanes(p, &mark), *value = compute(p, x);
     emit_line(p->writer, "%s[%s] = %s;", array, lane, value);
@@ -485,7 +414,7 @@ void print_accumulate(Printer *p, const char *array, Fn combine, const Expr *x)
 {
     int mark;
 
-    hoist(p, x, 0);
+    print_hoist(p, x);
 
     const char *place = TEXT(p, "%s[%s]", array, open_lanes(p, &mark)), *value = compute(p, x);
     emit_line(p->writer, "%s = %s;", place,
@@ -509,14 +438,14 @@ const Expr *print_stored_value(const Kernel *k, const Store *s)
     return rounds ? x->operands[0] : x;
 }
 
-/* A guard that all lanes share stays out of a loop that is to be vectorised: GCC 12 would make it
- * the mask of the loop's gathers, with the wrong bit set, and they would load nothing. */
 static bool stores_whole_chunk(const Printer *p, const Store *s)
 {
     if (p->lanes == 1 || !index_is_adjacent(s->index, p->lanes))
         return false;
-    return s->guard ? !expr_by_lane(s->guard) && (p->vector_access || p->vectorised)
-                    : p->vector_access;
+    if (!s->guard)
+        return p->vector_access;
+    return !expr_by_lane(s->guard) &&
+           (p->vector_access || (p->dialect && p->dialect->guards_whole_chunks));
 }
 
 static Pending begin_store(Printer *p, const Store *s)
@@ -525,14 +454,14 @@ static Pending begin_store(Printer *p, const Store *s)
     const Expr *x = s->value;
 
     if (s->guard)
-        hoist(p, s->guard, 0);
+        print_hoist(p, s->guard);
     if (s->arg == NO_ARG)
         return pending;
     pending.value = print_stored_value(p->kernel, s);
-    hoist(p, s->index, 0);
-    hoist(p, pending.value, 0);
+    print_hoist(p, s->index);
+    print_hoist(p, pending.value);
     if (stores_whole_chunk(p, s)) {
-        pending.chunk = new_name(p, x);
+        pending.chunk = print_new_name(p, x);
         emit_line(p->writer, "%s %s[%d];", print_type(x->dtype), pending.chunk, p->lanes);
     }
     return pending;
@@ -579,11 +508,11 @@ static void end_store(Printer *p, const Pending *s)
                   print_storage_type(p->kernel->args.items[s->store->arg].dtype), s->chunk);
     else if (s->chunk && !p->vector_access)
         emit_line(p->writer, "%sEACH_LANE(%d) (%s)[lane] = %s;", s->condition, p->lanes,
-                  address_text(p, s->store->arg, s->store->index),
+                  print_address(p, s->store->arg, s->store->index),
                   to_memory(p, s->store, TEXT(p, "%s[lane]", s->chunk)));
     else if (s->chunk)
         emit_line(p->writer, "%sstore_chunk(%s, %s);", s->condition,
-                  address_text(p, s->store->arg, s->store->index), s->chunk);
+                  print_address(p, s->store->arg, s->store->index), s->chunk);
 }
 
 static const char *watch_name(const Watch *watch)
@@ -641,7 +570,7 @@ void print_stores(Printer *p, const Body *body, bool per_row)
             list_push(p->writer->arena, &all, begin_store(p, &body->stores.items[i]));
     for (int i = 0; all.count && i < body->watches.count; i++) {
         if (body->watches.items[i].per_row == per_row) {
-            hoist(p, body->watches.items[i].value, 0);
+            print_hoist(p, body->watches.items[i].value);
             list_push(p->writer->arena, &watching, begin_watch(p, &body->watches.items[i]));
         }
     }
@@ -667,6 +596,16 @@ void print_assume(Printer *p, const Expr *x, const char *text)
     remember(p, (Named){x, text, expr_by_lane(x), x->kind == EX_LOAD});
 }
 
+void print_assume_scalar(Printer *p, const Expr *x, const char *text)
+{
+    remember(p, (Named){x, text, false, false});
+}
+
+bool print_knows(const Printer *p, const Expr *x)
+{
+    return find(p, x) != NULL;
+}
+
 void print_fetch(Printer *p, const Expr *x, const char *text)
 {
     if (x->kind != EX_LOAD && expr_by_lane(x))
@@ -675,7 +614,7 @@ void print_fetch(Printer *p, const Expr *x, const char *text)
         emit_line(p->writer, "%s = %s;", text, compute(p, x));
     else if (expr_by_lane(x))
         emit_line(p->writer, "%s = load_chunk<%d>(%s);", text, p->lanes,
-                  address_text(p, x->arg, x->operands[0]));
+                  print_address(p, x->arg, x->operands[0]));
     else
         emit_line(p->writer, "%s = p%d[%s];", text, x->arg, compute(p, x->operands[0]));
 }

@@ -16,10 +16,10 @@
 typedef struct {
     Writer *writer;
     const Kernel *kernel;
+    const struct Dialect *dialect; /* or NULL */
     int lanes;
     bool vector_access; /* move whole chunks with load_chunk and store_chunk where they are adjacent
                          */
-    bool vectorised;    /* a C compiler is to make vectors of the loops over the lanes */
     bool approximate;   /* the results are rounded to 16 bits, so cheaper functions will do */
     bool exponent;      /* and are exponents, whose absolute error is what counts */
     bool lanes_are_rows; /* so that each has stages, and stores `per_row`, of its own */
@@ -36,9 +36,6 @@ const char *print_combine(Arena *a, Fn combine, DType t, const char *left, const
 
 /* Whether an `approximate` printer has a cheaper form of the operation at the top of `x`. */
 bool print_has_approximation(const Expr *x, bool exponent);
-
-/* Whether it turns an f32 into a byte. */
-bool print_makes_bytes(const Expr *x);
 
 /* Computes a value or index that does not depend on the lane, and returns its text. */
 const char *print_uniform(Printer *p, const Expr *x);

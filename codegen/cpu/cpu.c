@@ -25,7 +25,7 @@ static Printer open_function(Emitter *e, const char *role, Signature signature, 
     w->depth -= 2;
     emit_line(w, "{");
     w->depth++;
-    return (Printer){.writer = w, .kernel = k, .lanes = lanes, .vectorised = true};
+    return (Printer){.writer = w, .kernel = k, .dialect = &cpu_dialect, .lanes = lanes};
 }
 
 Printer cpu_open(Emitter *e, const char *role, Signature signature, int lanes)

@@ -3,7 +3,7 @@
 #ifndef INGOT_CODEGEN_CPU_EMITTER_H
 #define INGOT_CODEGEN_CPU_EMITTER_H
 
-#include "codegen/print.h"
+#include "codegen/print_dialect.h"
 #include "target/cpu/families.h"
 
 typedef struct {
@@ -44,6 +44,10 @@ void cpu_describe_end(Emitter *e);
 
 /* `value`, of the type in which a kernel holds a `t`, as it is stored. */
 const char *cpu_stored(const Emitter *e, DType t, const char *value);
+
+/* dialect.c */
+extern const Dialect cpu_dialect;
+bool cpu_makes_bytes(const Expr *x); /* whether it turns an f32 into a byte */
 
 /* body.c: computes the body's stages for the row in scope. */
 void cpu_emit_stages(Emitter *e, Printer *p, const Body *body);

@@ -69,7 +69,7 @@ static int open_rows(Emitter *e, Printer *p)
 
 static bool ends_chain(const Expr *x)
 {
-    return print_makes_bytes(x) ||
+    return cpu_makes_bytes(x) ||
            (x->kind == EX_MAP && x->dtype == DT_F32 && fns[x->fn].cost >= fns[FN_DIV].cost);
 }
 
@@ -108,7 +108,7 @@ static void emit_tile_values(Emitter *e, Printer *p, const Segment *segment, Exp
 {
     for (int i = 0; i < values.count; i++) {
         emit_line(e->writer, "%s tile%d[BYTE_ROWS][PANEL];",
-                  print_makes_bytes(values.items[i]) ? "int32_t" : "float", i);
+                  cpu_makes_bytes(values.items[i]) ? "int32_t" : "float", i);
 
         const int rows = open_rows(e, p), chunks = open_chunks(e, p, segment);
         assume_tile_values(e, p, values, i);
