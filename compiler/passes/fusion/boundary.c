@@ -261,13 +261,11 @@ static bool is_worth_storing(Fusion *f, const Node *n, const Use *use)
             (double)max64(shape_count(domain_of(use->owner)), owner->rows * owner->width);
         const bool starves = fold_length(n) > SHORT_FOLD && threads < BUSY_THREADS &&
                              use->evaluations >= 4 * threads;
-        /* A CPU keeps nothing from one stage for the next. */
-        const bool restaged = f->options->target.kind == TARGET_CPU && owner->stages &&
-                              n->op != OP_REDUCE && node_count(n) >= SMALL_COUNT;
+        const bool staged = owner->stages && n->op != OP_REDUCE && node_count(n) >= SMALL_COUNT;
 
         return is_shared_work(f, n) || starves ||
                (repeats > 1.5 && use->evaluations * (double)fold_length(n) > 16 * SMALL_COUNT) ||
-               (restaged && leaves_lax_form(f));
+               (staged && keeps_folds_from_stages(f));
     }
     if (use->taps && use->taps * use->route_count * repeats <= CHEAP_TAPS)
         return false;

@@ -124,6 +124,13 @@ static inline bool leaves_lax_form(const Fusion *f)
     return f->program->strict = !f->options->lax;
 }
 
+/* Whether to keep a fold out of a kernel with stages. A CPU keeps nothing from one stage for the
+ * next, so it would repeat the fold in each. Asked last, as leaves_lax_form is. */
+static inline bool keeps_folds_from_stages(const Fusion *f)
+{
+    return f->options->target.kind == TARGET_CPU && leaves_lax_form(f);
+}
+
 static inline void clear_scratch(Fusion *f)
 {
     arena_free(f->scratch);

@@ -109,14 +109,14 @@ static bool sums_strips_of(const Fusion *f, const Group *group, const Bundle *b,
            !facts_of(f, n->inputs[0])->stored && !facts_of(f, x)->stored;
 }
 
-/* A CPU keeps nothing from one stage for the next, so it would repeat a member's loops in each. */
+/* Whether a stage that joined the bundle would repeat a member's loops. */
 static bool repeats_folds(const Fusion *f, const Bundle *b)
 {
     bool folds = false;
 
     for (int i = 0; i < b->members.count; i++)
         folds |= facts_of(f, b->members.items[i])->fold > 0;
-    return folds && f->options->target.kind == TARGET_CPU && leaves_lax_form(f);
+    return folds && keeps_folds_from_stages(f);
 }
 
 /* Whether the bundle's domain can be the value's. */
