@@ -17,7 +17,8 @@ static const Expr *code_in_word(ExprPool *p, const Expr *word, const Expr *colum
                        word_constant(p, (1 << bits) - 1));
 }
 
-/* With its sign moved up by one place, a code is the top of an f16 that is 256 times smaller. */
+/* With its sign moved up by one place, a code is the top of an f16 that is 256 times smaller.
+ * FN_DECODE takes more instructions, to give the NaN that no packed weight holds. */
 static const Expr *e4m3_number(ExprPool *p, const Expr *code)
 {
     const Expr *sign = expr_binary(p, FN_AND, code, word_constant(p, 0x80));
