@@ -24,7 +24,8 @@ typedef struct {
 Program *passes_run(Graph *g, const PassOptions *options);
 
 /* Some quantized checkpoints have products round their inputs, which the graph as written does not
- * show. For a reference, the second does only that to `g`, as passes_run would. */
+ * show. For a reference, the second does that to `g`, as passes_run would, and as little else as it
+ * can. */
 bool passes_may_round_inputs(const Graph *g);
 void passes_round_inputs(Graph *g, const PassOptions *options);
 

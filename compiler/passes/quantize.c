@@ -172,10 +172,15 @@ static Node *quantize_product(Graph *g, void *context, const Node *old, Node *n)
     return build_like(g, n, (Node *[]){a, n->inputs[1], n->op == OP_ROUTED ? n->inputs[2] : NULL});
 }
 
+static bool is_rounding_weight(const Node *n)
+{
+    return n->op == OP_DEQUANTIZE && n->attrs.quant.rounds;
+}
+
 bool passes_may_round_inputs(const Graph *g)
 {
     for (int i = 0; i < g->nodes.count; i++)
-        if (g->nodes.items[i]->op == OP_DEQUANTIZE && g->nodes.items[i]->attrs.quant.rounds)
+        if (is_rounding_weight(g->nodes.items[i]))
             return true;
     return false;
 }
@@ -194,11 +199,35 @@ void quantize_weights(Graph *g, const PassOptions *options)
         quantize(g, options, false);
 }
 
+static bool has_rounding_filter(const Graph *g)
+{
+    bool *rounds = arena_array(g->arena, bool, g->node_total);
+
+    for (int i = 0; i < g->nodes.count; i++) {
+        const Node *n = g->nodes.items[i];
+
+        if (n->op == OP_CONV && rounds[n->inputs[1]->id])
+            return true;
+        rounds[n->id] = is_rounding_weight(n);
+        for (int j = 0; n->entry == STATIC && j < n->input_count; j++)
+            rounds[n->id] |= n->inputs[j] && rounds[n->inputs[j]->id];
+    }
+    return false;
+}
+
+/* A convolution rounds if it has become a product of its codes, which only the passes can tell. Any
+ * other reference is spared them, so that it does not share their faults. */
 void passes_round_inputs(Graph *g, const PassOptions *options)
 {
     graph_collect(g);
     if (!passes_may_round_inputs(g))
         return;
     settle_precision(g, options);
+    if (has_rounding_filter(g)) {
+        simplify(g, options);
+        sink_transposes(g, options);
+        fold_scales(g, options);
+        lower_convolutions(g, options);
+    }
     quantize(g, options, true);
 }

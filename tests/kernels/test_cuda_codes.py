@@ -155,6 +155,27 @@ def test_experts(device, kind, group, placement):
     assert relative_error(y, expected) < max(BOUNDS[kind], 4e-4)
 
 
+@pytest.mark.parametrize(
+    ("size", "layer"),
+    [
+        (1, "conv(x, reshape(w, [24, 32, 1, 1]))"),
+        *(
+            pytest.param(*case, marks=SLOW)
+            for case in [
+                (1, "conv(x, reshape(w, [24, 32, 1, 1])) * (1 + f32(arange(24)))[:, none, none]"),
+                (2, "conv(x, reshape(w, [24, 32, 2, 2]), stride = 2, padding = 1)"),
+            ]
+        ),
+    ],
+)
+def test_the_reference_rounds_a_convolution_where_the_program_does(hardware, size, layer):
+    """That is where it becomes a product of the codes: not if a scale is folded in."""
+    rng, weights, depth = np.random.default_rng(8), {}, 32 * size * size
+    w = coded_weight(weights, "w", varied(rng, 24, depth), "e4m3", depth, 0.002)
+    source = f"entry f(x: f32[2, 32, 6, 6]) -> (y) {{\n w = {w}\n return {layer}\n}}"
+    assert "\nok: " in hardware.check(source, "--dtype", "f16", weights=weights)
+
+
 @SLOW
 def test_each_expert_has_its_own_static_scale(target):
     rng, weights, scales = np.random.default_rng(3), {}, [0.003, 0.02, 0.07]
