@@ -4,6 +4,7 @@
 #include "codegen/print_dialect.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct Named {
@@ -50,6 +51,18 @@ const char *print_constant(Arena *a, DType t, Scalar value)
     const char *digits = arena_format(a, t == DT_F64 ? "%.17g" : "%.9g", value.f);
     return arena_format(a, signbit(value.f) ? "(%s%s%s)" : "%s%s%s", digits,
                         strpbrk(digits, ".e") ? "" : ".0", t == DT_F64 ? "" : "f");
+}
+
+const char *print_marked(Arena *a, int64_t value)
+{
+    if (value < -INT32_MAX || value > INT32_MAX)
+        return arena_format(a, "%" PRId64, value);
+    return arena_format(a, "%s%c%d", value < 0 ? "-" : "", NUMBER_MARK, abs((int)value));
+}
+
+static const char *integer_text(Printer *p, int64_t value)
+{
+    return p->marks ? print_marked(p->writer->arena, value) : TEXT(p, "%" PRId64, value);
 }
 
 /* scalar.h has each function for these types only; narrower integers widen to them. */
@@ -160,13 +173,14 @@ static const char *sum_text(Printer *p, const Expr *x, bool first_lane)
         const char *atom = compute(p, x->operands[i]);
         emit(&w, "%s", factor < 0 ? (w.length ? " - " : "-") : (w.length ? " + " : ""));
         if (factor != 1 && factor != -1)
-            emit(&w, "%" PRId64 " * ", max64(factor, -factor));
+            emit(&w, "%s * ", integer_text(p, max64(factor, -factor)));
         emit(&w, "%s%s", wide ? "(int64_t)" : "", atom);
     }
     if (!w.length)
-        emit(&w, "%" PRId64, x->offset);
+        emit(&w, "%s", integer_text(p, x->offset));
     else if (x->offset)
-        emit(&w, " %c %" PRId64, x->offset < 0 ? '-' : '+', max64(x->offset, -x->offset));
+        emit(&w, " %c %s", x->offset < 0 ? '-' : '+',
+             integer_text(p, max64(x->offset, -x->offset)));
     return w.text;
 }
 
@@ -208,15 +222,16 @@ static const char *definition(Printer *p, const Expr *x)
     switch (x->kind) {
     case EX_DIV:
     case EX_MOD:
-        return TEXT(p, "(%s)(%s) %c %" PRId64, unsigned_type, in, x->kind == EX_DIV ? '/' : '%',
-                    x->divisor);
+        return TEXT(p, "(%s)(%s) %c %s", unsigned_type, in, x->kind == EX_DIV ? '/' : '%',
+                    integer_text(p, x->divisor));
     case EX_CONFINE:
-        return TEXT(p, "clamp_%s(%s, %" PRId64 ", %" PRId64 ")", is_wide(operand) ? "i64" : "i32",
-                    in, x->low, x->high);
+        return TEXT(p, "clamp_%s(%s, %s, %s)", is_wide(operand) ? "i64" : "i32", in,
+                    integer_text(p, x->low), integer_text(p, x->high));
     case EX_CHECK:
         if (x->fault)
-            return TEXT(p, "checked_index(%s, %" PRId64 ", fault, %d)", in, x->high, x->fault);
-        return TEXT(p, "clamp_i64(%s, 0, %" PRId64 ")", in, x->high);
+            return TEXT(p, "checked_index(%s, %s, fault, %d)", in, integer_text(p, x->high),
+                        x->fault);
+        return TEXT(p, "clamp_i64(%s, 0, %s)", in, integer_text(p, x->high));
     case EX_BELOW:
         return TEXT(p, "%s < 0", in);
     case EX_LOAD:
@@ -341,6 +356,8 @@ static const char *compute(Printer *p, const Expr *x)
     case EX_SUM:
         return sum_text(p, x, false);
     case EX_CONST:
+        if ((x->dtype == DT_I32 || x->dtype == DT_I64) && x->value.i != INT64_MIN)
+            return TEXT(p, x->value.i < 0 ? "(%s)" : "%s", integer_text(p, x->value.i));
         return print_constant(p->writer->arena, x->dtype, x->value);
     case EX_PRODUCT:
         return TEXT(p, "acc[%s]", compute(p, x->operands[0]));

@@ -13,6 +13,9 @@
 
 #include "target/kernel.h"
 
+/* Stands before an integer that need not be a constant; see cuda/share.c. */
+enum { NUMBER_MARK = '`' };
+
 typedef struct {
     Writer *writer;
     const Kernel *kernel;
@@ -23,6 +26,7 @@ typedef struct {
     bool approximate;   /* the results are rounded to 16 bits, so cheaper functions will do */
     bool exponent;      /* and are exponents, whose absolute error is what counts */
     bool lanes_are_rows; /* so that each has stages, and stores `per_row`, of its own */
+    bool marks;          /* integers get a NUMBER_MARK */
     const Store *staged; /* a whole-chunk store that goes to `context.staging` instead, or NULL */
 
     List(struct Named) known; /* what the open scopes have computed */
@@ -32,6 +36,7 @@ typedef struct {
 const char *print_type(DType t);         /* of a value: "float", "int64_t" */
 const char *print_storage_type(DType t); /* of an element in memory: "f16", "float" */
 const char *print_constant(Arena *a, DType t, Scalar value);
+const char *print_marked(Arena *a, int64_t value); /* with its mark, if an int holds it */
 const char *print_combine(Arena *a, Fn combine, DType t, const char *left, const char *right);
 
 /* Whether an `approximate` printer has a cheaper form of the operation at the top of `x`. */

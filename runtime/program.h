@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 /* Changes with these tables: programs linked together share one copy of the runtime. */
-enum { INGOT_PROGRAM_VERSION = 6 };
+enum { INGOT_PROGRAM_VERSION = 7 };
 
 static inline int ingot_dtype_bytes(ingot_dtype dtype)
 {
@@ -62,16 +62,28 @@ typedef struct {
     bool tf32; /* floats are rounded as they are loaded */
 } ingot_tensor_map;
 
+enum { INGOT_MAX_NUMBERS = 48 };
+
+/* An integer for code that several kernels share, laid out as in number.cuh. */
+typedef struct {
+    int32_t value;
+    uint32_t multiplier, shift;
+} ingot_number;
+
 /* How one kernel runs on one machine. */
 typedef struct {
     uint64_t workspace_bytes;
 
-    /* CUDA. It takes its arguments, the workspace if any, the fault word if any, then its maps. */
+    /* CUDA. It takes its arguments, the workspace if any, the fault word if any, its maps, then its
+     * numbers. */
+    const char *symbol; /* NULL for the kernel's own name */
     const void *cubin;
     const char *ptx; /* for a GPU that cannot load the cubin; may be NULL */
     unsigned grid[3], cluster[3], threads, shared_bytes;
     int map_count;
     const ingot_tensor_map *maps;
+    int number_count;
+    const ingot_number *numbers;
 
     /* CPU. */
     int64_t tasks; /* the most shares that are worth making */
@@ -79,7 +91,7 @@ typedef struct {
 } ingot_code;
 
 typedef struct {
-    const char *name; /* also its symbol in a cubin */
+    const char *name;
     const char *summary;
     int argument_count;
     const char *access; /* a letter for each argument: r(ead), w(ritten) or u(pdated) */

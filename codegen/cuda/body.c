@@ -166,7 +166,7 @@ static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
 
 static Printer member_printer(Writer *w, const Kernel *k, int lanes)
 {
-    Printer p = {.writer = w, .kernel = k, .lanes = lanes, .vector_access = true};
+    Printer p = {.writer = w, .kernel = k, .lanes = lanes, .vector_access = true, .marks = true};
 
     if (k->extent.live)
         print_assume(&p, k->extent.live, extent_name(&k->extent));
@@ -386,8 +386,12 @@ void cuda_emit_rows(Writer *w, const Kernel *k, const Body *body)
     int per_row = 0;
 
     emit_blank(w);
-    emit_line(w, "static constexpr Index rows = %" PRId64 ", row_chunks = %" PRId64 ";", body->rows,
-              body->chunks);
+    emit_line(w, "static constexpr Index rows = %s;", print_marked(w->arena, body->rows));
+    if (body->stages.count) /* which keep a row in registers */
+        emit_line(w, "static constexpr Index row_chunks = %" PRId64 ";", body->chunks);
+    else
+        emit_line(w, "static constexpr Index row_chunks = %s;",
+                  print_marked(w->arena, body->chunks));
     emit_line(w, "static constexpr int row_lanes = %d;", body->lanes);
     add_part(&in, body, 0);
     emit_inputs(&in);

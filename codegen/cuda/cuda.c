@@ -6,12 +6,21 @@
 #include "codegen/report/report.h"
 #include "target/cuda/families.h"
 
+#include <string.h>
+
 #define TEXT(w, ...) arena_format((w)->arena, __VA_ARGS__)
 
 void emit_size(Writer *w, const char *name, int64_t value)
 {
     emit_line(w, "static constexpr %s %s = %" PRId64 ";", value > INT32_MAX ? "int64_t" : "int",
               name, value);
+}
+
+/* Templates read it as `k.name`, since shared code has it as a member. */
+static void emit_marked_size(Writer *w, const char *name, int64_t value)
+{
+    emit_line(w, "static constexpr %s %s = %s;", value > INT32_MAX ? "int64_t" : "int", name,
+              print_marked(w->arena, value));
 }
 
 void emit_flag(Writer *w, const char *name, bool value)
@@ -190,7 +199,7 @@ static void emit_boxes(Writer *w, const Kernel *k, const Solution *s)
         const int at = c->spatial - 1 - i;
         const WindowAxis axis = at < 0 ? (WindowAxis){1, 1, 1, 0, 0} : c->axes[at];
 
-        emit_size(w, TEXT(w, "size_%c", "xyz"[i]), at < 0 ? 1 : c->output_size[at]);
+        emit_marked_size(w, TEXT(w, "size_%c", "xyz"[i]), at < 0 ? 1 : c->output_size[at]);
         emit_size(w, TEXT(w, "taps_%c", "xyz"[i]), axis.taps);
         emit_size(w, TEXT(w, "stride_%c", "xyz"[i]), axis.stride);
         emit_size(w, TEXT(w, "dilation_%c", "xyz"[i]), axis.dilation);
@@ -226,7 +235,7 @@ static void emit_product(Writer *w, const Kernel *k, const Solution *s)
     else
         emit_types(w, p->dtype);
     emit_size(w, "batches", p->batch);
-    emit_size(w, "m", p->m);
+    emit_marked_size(w, "m", p->m);
     emit_size(w, "n", p->n);
     emit_size(w, "depth", p->k);
     emit_size(w, "chunk_width", p->chunk_width);
@@ -305,7 +314,7 @@ static void add_pointer(Interface *i, const char *type, const char *name)
     emit(&i->values, "%s%s", comma, name);
 }
 
-static Interface emit_members(Writer *w, const Kernel *k, const Solution *s)
+static Interface emit_members(Writer *w, const Kernel *k, const Solution *s, int numbers)
 {
     Interface i = {w, {.arena = w->arena}, {.arena = w->arena}};
 
@@ -326,6 +335,11 @@ static Interface emit_members(Writer *w, const Kernel *k, const Solution *s)
         emit(&i.parameters, ", const __grid_constant__ TensorMap %s", name);
         emit(&i.values, ", &%s", name);
     }
+    for (int number = 0; number < numbers; number++) {
+        emit_line(w, "Number n%d;", number);
+        emit(&i.parameters, ", Number n%d", number);
+        emit(&i.values, ", n%d", number);
+    }
     return i;
 }
 
@@ -333,7 +347,7 @@ static Interface emit_members(Writer *w, const Kernel *k, const Solution *s)
  * from their start, so one that an earlier kernel computes is waited for here. */
 static void emit_extent(Writer *w, const Kernel *k)
 {
-    Printer p = {.writer = w, .kernel = k, .lanes = 1};
+    Printer p = {.writer = w, .kernel = k, .lanes = 1, .marks = true};
 
     emit_line(w, "const int %s = find_extent();", extent_name(&k->extent));
     emit_line(w, "static constexpr int least_extent = %d;", k->extent.early);
@@ -345,18 +359,18 @@ static void emit_extent(Writer *w, const Kernel *k)
     emit_close(w, "");
 }
 
-static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
+static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s, int numbers)
 {
     emit_open(w, "struct %s_t", k->name);
 
-    const Interface interface = emit_members(w, k, s);
+    const Interface interface = emit_members(w, k, s, numbers);
     if (k->extent.live)
         emit_extent(w, k);
     emit_blank(w);
     emit_line(w, "using Index = %s;", coordinate_limit(k) > INT32_MAX / 4 ? "int64_t" : "int");
     emit_size(w, "threads", s->threads);
-    for (int i = 0; i < s->parameters.count; i++)
-        emit_size(w, s->parameters.items[i].name, s->parameters.items[i].value);
+    for (const Parameter *p = s->parameters.items; p != list_end(s->parameters); p++)
+        (parameter_is_launched(p) ? emit_marked_size : emit_size)(w, p->name, p->value);
     switch (k->kind) {
     case KERNEL_ROWS:
         if (s->family == &tiles_family || s->family == &columns_family)
@@ -385,19 +399,32 @@ static Interface emit_structure(Writer *w, const Kernel *k, const Solution *s)
     return interface;
 }
 
-void cuda_emit_kernel(Writer *w, const Kernel *k, const Solution *s)
+void cuda_emit_marked(Writer *w, const Kernel *k, const Solution *s, int numbers)
 {
-    emit_line(w, "// %s", kernel_summary(w->arena, k));
     emit_line(w, "#include \"%s\"", s->family->file);
     emit_blank(w);
 
-    const Interface interface = emit_structure(w, k, s);
+    const Interface interface = emit_structure(w, k, s, numbers);
     emit_blank(w);
     emit_line(w, "extern \"C\" __global__ void __launch_bounds__(%d%s)", s->threads,
               s->blocks_per_processor ? TEXT(w, ", %d", s->blocks_per_processor) : "");
     emit_open(w, "%s(%s)", k->name, writer_text(&interface.parameters));
     emit_line(w, "%s(%s_t{%s});", s->family->name, k->name, writer_text(&interface.values));
     emit_close(w, "");
+}
+
+void cuda_emit_kernel(Writer *w, const Kernel *k, const Solution *s)
+{
+    Writer marked = {.arena = w->arena};
+
+    if (s->shared.owner) {
+        emit_bytes(w, s->shared.text, strlen(s->shared.text));
+        return;
+    }
+    emit_line(w, "// %s", kernel_summary(w->arena, k));
+    cuda_emit_marked(&marked, k, s, 0);
+    for (char *rest = marked.text, *piece; (piece = strsep(&rest, (char[]){NUMBER_MARK, 0}));)
+        emit_bytes(w, piece, strlen(piece));
 }
 
 void cuda_emit(Writer *w, const Plan *plan)
@@ -412,6 +439,8 @@ void cuda_emit(Writer *w, const Plan *plan)
         for (int i = 0; i < plan->compiled.count; i++) {
             const Kernel *k = plan->compiled.items[i];
 
+            if (kernel_code_owner(k, machine) != k)
+                continue;
             emit_blank(w);
             emit_line(
                 w,

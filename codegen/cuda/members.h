@@ -15,6 +15,10 @@ void emit_operand(Writer *w, const Kernel *k, const char *name, const Operand *x
 void emit_scalar(Writer *w, const Kernel *k, const char *signature, const Expr *x,
                  const char *otherwise);
 
+/* A kernel's translation unit, with marks before the integers that its launch could give it. It
+ * takes so many numbers, which are its members n0, n1 and so on. */
+void cuda_emit_marked(Writer *w, const Kernel *k, const Solution *s, int numbers);
+
 void cuda_emit_attention(Writer *w, const Kernel *k, const Solution *s);
 void cuda_emit_loop(Writer *w, const Kernel *k, const Solution *s);
 

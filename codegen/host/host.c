@@ -91,8 +91,9 @@ static void emit_makefile(Writer *w, const Plan *plan, const char *name)
     emit_blank(w);
     for (int k = 0; t->kind == TARGET_CUDA && k < plan->compiled.count; k++)
         for (int m = 0; m < t->machine_count; m++)
-            emit_line(w, "$(eval $(call image,%s,%d,%s,%d))", plan->compiled.items[k]->name, k,
-                      t->machines[m]->name, m);
+            if (kernel_code_owner(plan->compiled.items[k], m)->id == k)
+                emit_line(w, "$(eval $(call image,%s,%d,%s,%d))", plan->compiled.items[k]->name, k,
+                          t->machines[m]->name, m);
 }
 
 static void emit_source(Writer *w, const Plan *plan, const char *name)

@@ -35,14 +35,27 @@ static ingot_tensor_map runtime_map(const Kernel *k, const TensorMap *t)
     return map;
 }
 
+static ingot_number runtime_number(int value)
+{
+    uint32_t shift = 31;
+
+    while (INT64_C(1) << (shift - 31) < value)
+        shift++;
+    return (ingot_number){value, (uint32_t)ceil_div(INT64_C(1) << shift, max64(value, 1)), shift};
+}
+
 ingot_code host_code(Arena *a, const Kernel *k, const Solution *s)
 {
     ingot_tensor_map *maps = arena_array(a, ingot_tensor_map, s->maps.count);
+    ingot_number *numbers = arena_array(a, ingot_number, s->shared.numbers.count);
     ingot_code code = {.workspace_bytes = s->workspace_bytes,
+                       .symbol = s->shared.owner ? s->shared.owner->name : NULL,
                        .threads = max64(s->threads, 1),
                        .shared_bytes = s->shared_bytes,
                        .map_count = s->maps.count,
                        .maps = maps,
+                       .number_count = s->shared.numbers.count,
+                       .numbers = numbers,
                        .tasks = s->tasks,
                        .leads = s->divisions[PART_TRIP] != NULL};
 
@@ -52,6 +65,8 @@ ingot_code host_code(Arena *a, const Kernel *k, const Solution *s)
     }
     for (int i = 0; i < s->maps.count; i++)
         maps[i] = runtime_map(k, &s->maps.items[i]);
+    for (int i = 0; i < code.number_count; i++)
+        numbers[i] = runtime_number(s->shared.numbers.items[i]);
     return code;
 }
 
@@ -92,11 +107,15 @@ static void emit_image(Writer *w, const Kernel *k, const Machine *m, const char 
               host_parts(a, name), host_image_path(a, k, m, extension));
 }
 
-static void emit_images(Writer *w, const Plan *plan, const Machine *m, const char *name)
+static void emit_images(Writer *w, const Plan *plan, int machine, const char *name)
 {
+    const Machine *m = plan->program->target.machines[machine];
+
     for (int id = 0; id < plan->compiled.count; id++) {
         const Kernel *k = plan->compiled.items[id];
 
+        if (kernel_code_owner(k, machine) != k)
+            continue;
         emit_image(w, k, m, name, "cubin");
         if (has_successors(m))
             emit_image(w, k, m, name, "ptx");
@@ -104,9 +123,21 @@ static void emit_images(Writer *w, const Plan *plan, const Machine *m, const cha
     emit_blank(w);
 }
 
-static void emit_gpu_code(Writer *w, const Kernel *k, const Machine *m, const ingot_code *code)
+static void emit_numbers(Writer *w, const ingot_code *code)
 {
-    emit_open(w, "[%d] =", k->id);
+    emit(w, ".number_count = %d, .numbers = (const ingot_number[]){", code->number_count);
+    for (const ingot_number *n = code->numbers; n < code->numbers + code->number_count; n++)
+        emit(w, "{%d, %uU, %u}, ", n->value, n->multiplier, n->shift);
+    emit_line(w, "},");
+}
+
+/* `k` is the kernel whose code it is. */
+static void emit_gpu_code(Writer *w, int id, const Kernel *k, const Machine *m,
+                          const ingot_code *code)
+{
+    emit_open(w, "[%d] =", id);
+    if (code->symbol)
+        emit_line(w, ".symbol = \"%s\",", code->symbol);
     emit_line(w, ".cubin = %s,", image_symbol(w->arena, k, m, "cubin"));
     if (has_successors(m))
         emit_line(w, ".ptx = %s,", image_symbol(w->arena, k, m, "ptx"));
@@ -116,6 +147,8 @@ static void emit_gpu_code(Writer *w, const Kernel *k, const Machine *m, const in
     emit_blank(w);
     emit_line(w, ".shared_bytes = %u, .workspace_bytes = %" PRIu64 ",", code->shared_bytes,
               code->workspace_bytes);
+    if (code->number_count)
+        emit_numbers(w, code);
     if (code->map_count) {
         emit_open(w, ".map_count = %d, .maps = (const ingot_tensor_map[])", code->map_count);
         for (int i = 0; i < code->map_count; i++)
@@ -136,7 +169,7 @@ static const char *emit_code(Writer *w, const Plan *plan, int machine)
         const ingot_code code = host_code(w->arena, k, k->solutions[machine]);
 
         if (m->kind == TARGET_CUDA)
-            emit_gpu_code(w, k, m, &code);
+            emit_gpu_code(w, id, kernel_code_owner(k, machine), m, &code);
         else
             emit_line(w, "[%d] = {.tasks = %" PRId64 ", .workspace_bytes = %" PRIu64 "%s},", id,
                       code.tasks, code.workspace_bytes, code.leads ? ", .leads = true" : "");
@@ -156,12 +189,13 @@ static void emit_processor_check(Writer *w, const Machine *m)
 }
 
 /* Defines what a machine's row refers to, and gives the members that its target adds. */
-static const char *emit_machine(Writer *w, const Plan *plan, const Machine *m, const char *name)
+static const char *emit_machine(Writer *w, const Plan *plan, int machine, const char *name)
 {
+    const Machine *m = plan->program->target.machines[machine];
     Arena *a = w->arena;
 
     if (m->kind == TARGET_CUDA) {
-        emit_images(w, plan, m, name);
+        emit_images(w, plan, machine, name);
         return arena_format(
             a,
             ".capability = %d, .exact = %s, .overlaps = %s, .bytes_per_us = %g, .flops_per_us = %g",
@@ -183,7 +217,7 @@ const char *host_emit_machines(Writer *w, const Plan *plan, const char *name)
     const char *code[MAX_MACHINES];
 
     for (int m = 0; m < target->machine_count; m++) {
-        members[m] = emit_machine(w, plan, target->machines[m], name);
+        members[m] = emit_machine(w, plan, m, name);
         code[m] = emit_code(w, plan, m);
     }
 

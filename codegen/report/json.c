@@ -195,6 +195,8 @@ static void print_kernel(Writer *w, const Target *target, const Kernel *k, const
     if (k->extent.live)
         emit(w, ", \"extent\": {\"axis\": \"%s\", \"bound\": %" PRId64 "}",
              k->extent.var == VAR_BATCH ? "batches" : "rows", k->extent.bound);
+    if (k->solutions[0]->shared.owner)
+        emit(w, ", \"code\": \"%s\"", kernel_code_owner(k, 0)->name);
     emit(w, ", \"flops\": %.0f, \"bytes\": %.0f, \"estimated_us\": %.2f, \"solutions\": [",
          facts->flops, facts->bytes, facts->cost_us);
     for (int i = 0; i < target->machine_count; i++)

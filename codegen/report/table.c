@@ -236,7 +236,10 @@ static void print_kernels(Writer *w, const Plan *plan, const KernelFacts *facts,
     int others = 0;
     Grid g = {.arena = a, .alignments = "<><<<"};
 
-    emit_line(w, "%s", counted(a, plan->kernels.count, "kernel"));
+    emit(w, "%s", counted(a, plan->kernels.count, "kernel"));
+    if (plan_code_count(plan) < plan->compiled.count * p->target.machine_count)
+        emit(w, ", which share %d pieces of code", plan_code_count(plan));
+    emit_blank(w);
     grid_row(&g, "kernel", "uses", "problem", "machine", "solution");
     for (int i = 0; i < plan->kernels.count; i++) {
         const Kernel *k = plan->kernels.items[i];

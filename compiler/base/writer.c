@@ -8,6 +8,12 @@ const char *writer_text(const Writer *w)
     return w->text ? w->text : "";
 }
 
+void writer_truncate(Writer *w, size_t length)
+{
+    memset(w->text + length, 0, w->length - length);
+    w->length = length;
+}
+
 /* Lengthens the text by `count` bytes and returns their place. The terminator is already there. */
 static char *extend(Writer *w, size_t count)
 {

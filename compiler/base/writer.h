@@ -12,6 +12,7 @@ typedef struct {
 } Writer;
 
 const char *writer_text(const Writer *w);
+void writer_truncate(Writer *w, size_t length);
 
 void emit_bytes(Writer *w, const void *bytes, size_t count); /* as they are, never indented */
 void emit(Writer *w, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -182,8 +182,9 @@ static ImageList start_images(Build *b)
         const Kernel *k = plan->compiled.items[i];
 
         for (int m = 0; m < t->machine_count; m++)
-            list_push(b->arena, &images,
-                      nvrtc_compile(&b->jobs, k, t->machines[m], k->solutions[m]));
+            if (kernel_code_owner(k, m) == k)
+                list_push(b->arena, &images,
+                          nvrtc_compile(&b->jobs, k, t->machines[m], k->solutions[m]));
     }
     return images;
 }
@@ -217,10 +218,9 @@ static void write_weights(void *context)
 static void build_in(const Compilation *c, const char *folder)
 {
     Build b = {c, c->arena, folder, c->options.name, .jobs.arena = c->arena};
-    const Target *t = &c->options.target;
 
     b.key = toolchain_key(&b);
-    b.progress = progress_start("compiling", c->plan->compiled.count * t->machine_count + 1);
+    b.progress = progress_start("compiling", plan_code_count(c->plan) + 1);
 
     const Products runtime = runtime_objects(&b, b.key);
     write_sources(&b);

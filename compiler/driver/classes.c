@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SAMPLES = 512, ROUNDS = 3, REPAIRS = 64, SMALL_SIZE = 16 };
+enum { SAMPLES = 1024, ROUNDS = 3, REPAIRS = 64, SMALL_SIZE = 16 };
 
 /* The least that a class must take off the mean of (time / ideal time)^2. The square keeps the
  * worst calls in view. */
@@ -20,8 +20,10 @@ static const double LEAST_GAIN = 0.002;
 
 typedef struct {
     double step_us, flops_per_us, bytes_per_us;
-    double wave; /* the work of one wave of large tiles, over the entry's fixed cost */
-    int kernels; /* about how many an entry's further classes may add */
+    double wave;   /* the work of one wave of large tiles, over the entry's fixed cost */
+    double misfit; /* the share of its time that a call loses to tiles that suit other sizes */
+    int kernels;   /* about how many an entry's further classes may add */
+    bool shares;   /* the classes' products share their code */
 } Rates;
 
 typedef struct {
@@ -38,6 +40,7 @@ typedef struct {
     uint32_t ladder, outer; /* the dims that classes differ in; those that kernels skip along */
     double fixed_us;
     List(Work) work; /* with equal counts together */
+    Point *calls;    /* a sample */
 } Chooser;
 
 typedef struct {
@@ -63,6 +66,9 @@ static Rates rates_of(const Target *t, DType storage)
                    .flops_per_us = m->flops_per_us * (dtype_is_half(storage) ? 0.6 : 0.05),
                    .bytes_per_us = m->bytes_per_us,
                    .wave = 2,
+                   .misfit = 0.12,
+                   .shares = t->machine_count == 1 && machine_has(m, FEATURE_WGMMA) &&
+                             dtype_is_half(storage),
                    .kernels = 154 / t->machine_count};
 }
 
@@ -131,6 +137,16 @@ static Point sample(const Chooser *c, int number)
     return p;
 }
 
+static Point whole_entry(const Chooser *c)
+{
+    Point whole = {0};
+
+    memcpy(whole.sizes, c->sizing->bounds, sizeof whole.sizes);
+    estimate(c, &whole);
+    whole.rank = INFINITY;
+    return whole;
+}
+
 /* Four rungs for each doubling, but no closer than kernels' tiles can tell apart. */
 static int64_t rung_above(int64_t size)
 {
@@ -176,18 +192,26 @@ static double time_us(const Chooser *c, double work_us)
     return c->fixed_us + work_us + 1.5 * sqrt(c->fixed_us * work_us);
 }
 
-/* Infinite if the class has no room for the call. */
-static double loss_of(const Chooser *c, const Point *class, const Point *call)
+static bool has_room(const Chooser *c, const Point *class, const Point *call)
 {
     for (int dim = 0; dim < c->dim_count; dim++)
         if (call->sizes[dim] > class->sizes[dim])
-            return INFINITY;
+            return false;
+    return true;
+}
+
+/* Infinite if the class has no room for the call. */
+static double loss_of(const Chooser *c, const Point *class, const Point *call)
+{
+    if (!has_room(c, class, call))
+        return INFINITY;
 
     /* However many are skipped, one wave of the tiles that were chosen for the bound remains. */
     const double share = outer_size(c, call) / outer_size(c, class);
     const double wave_us = fmin(0.8 * class->work_us, c->rates.wave * c->fixed_us);
     const double work_us = share * class->work_us + (1 - share) * wave_us;
-    const double ratio = time_us(c, work_us) / time_us(c, call->work_us);
+    const double ratio = time_us(c, work_us) / time_us(c, call->work_us) *
+                         (1 + c->rates.misfit * fmin(1, 2.5 * (1 - share)));
 
     return ratio * ratio;
 }
@@ -257,15 +281,10 @@ static const Candidate *best_candidate(const Choice *choice, int replaced, doubl
  * without knowing of the later, so each is then chosen again. */
 static int choose(const Chooser *c, Point *chosen, int most, double least_gain)
 {
-    Point *calls = arena_array(c->arena, Point, SAMPLES), whole = {0};
+    Point *calls = c->calls, whole = whole_entry(c);
     Choice choice = {0};
     Table seen = {0};
 
-    memcpy(whole.sizes, c->sizing->bounds, sizeof whole.sizes);
-    estimate(c, &whole);
-    for (int i = 0; i < SAMPLES; i++)
-        calls[i] = sample(c, i);
-    whole.rank = INFINITY;
     choice.whole = (Candidate){whole, losses_of(c, &whole, calls)};
     for (int i = 0; i < SAMPLES; i++) {
         Point class = {0};
@@ -314,21 +333,61 @@ static int grant(const Chooser *c, Point *chosen, int most)
     return count;
 }
 
-/* About how many kernels an entry has: its heavy operations that differ in shape, and a few maps.
- */
-static int kernel_count(Arena *a, const Graph *g, int entry)
+static int least_work_first(const void *left, const void *right)
 {
-    Table shapes = {0};
+    const Point *a = left, *b = right;
+
+    return a->work_us != b->work_us ? (a->work_us > b->work_us) - (a->work_us < b->work_us)
+                                    : memcmp(a->sizes, b->sizes, sizeof a->sizes);
+}
+
+/* Evenly spaced among the sampled calls that a class runs. `classes` are in the order in which
+ * calls try them. */
+static const UsualCalls *usual_calls(const Chooser *c, const Point *classes, int class)
+{
+    UsualCalls *usual = arena_new(c->arena, UsualCalls);
+    Point *own = arena_array(c->arena, Point, SAMPLES + 1);
+    int count = 0;
+
+    own[count++] = classes[class];
+    for (int i = 0; i < SAMPLES; i++) {
+        int runs = 0;
+
+        while (!has_room(c, &classes[runs], &c->calls[i]))
+            runs++;
+        if (runs == class)
+            own[count++] = c->calls[i];
+    }
+    qsort(own, (size_t)count, sizeof *own, least_work_first);
+    for (int i = 0; i < USUAL_CALLS; i++)
+        memcpy(usual->sizes[i], own[(2 * i + 1) * count / (2 * USUAL_CALLS)].sizes,
+               sizeof own->sizes);
+    return usual;
+}
+
+/* About what a class adds to a build, in kernels compiled: its heavy operations that differ in
+ * shape, and a few maps. Shared code leaves a part of that, beside the planning of each node. */
+static double class_price(const Chooser *c, const Graph *g, int entry)
+{
+    enum { MAPS = 5, SHARERS = 12, NODES_PER_KERNEL = 1000 };
+    Arena *a = c->arena;
+    Table products = {0}, others = {0};
+    double nodes = 0;
 
     for (int i = 0; i < g->nodes.count; i++) {
         const Node *n = g->nodes.items[i];
 
+        nodes += n->entry == entry;
         if (n->entry == entry && (ops[n->op].multiplies || ops[n->op].has_family))
-            *table_slot_name(a, &shapes,
+            *table_slot_name(a, n->op == OP_CONTRACT || n->op == OP_CONV ? &products : &others,
                              arena_format(a, "%s%s", shape_text(a, n->shape),
                                           shape_text(a, n->inputs[0]->shape))) = a;
     }
-    return (int)shapes.count + 5;
+
+    const double shareable = (double)products.count + MAPS;
+    return (double)others.count + (c->rates.shares && !c->sizing->asked.count
+                                       ? shareable / SHARERS + nodes / NODES_PER_KERNEL + 1
+                                       : shareable);
 }
 
 /* Of those that products read whole. */
@@ -368,21 +427,30 @@ void classes_add(Arena *a, Evaluation *e, const Target *target, DType storage, i
                      .rates = rates_of(target, storage),
                      .dim_count = g->dims.count,
                      .ladder = sizing.dims & ~state_dims(g)};
-        Point chosen[MAX_CLASSES];
+        Point chosen[MAX_CLASSES + 1];
 
         if (!c.ladder)
             continue;
         gather_work(&c);
         c.fixed_us =
             fmax(c.fixed_us, weight_count(g, entry) * dtype_bytes(storage) / c.rates.bytes_per_us);
+        c.calls = arena_array(a, Point, SAMPLES);
+        for (int i = 0; i < SAMPLES; i++)
+            c.calls[i] = sample(&c, i);
 
         const int most =
             count ? count - 1
-                  : (int)min64(MAX_CLASSES, max64(2, c.rates.kernels / kernel_count(a, g, entry)));
+                  : (int)fmin(MAX_CLASSES, fmax(2, c.rates.kernels / class_price(&c, g, entry)));
         const int found = sizing.asked.count ? grant(&c, chosen, most)
                                              : choose(&c, chosen, most, count ? 0 : LEAST_GAIN);
         qsort(chosen, (size_t)found, sizeof *chosen, cheapest_first);
-        for (int i = 0; i < found; i++)
-            lang_add_class(e, entry, chosen[i].sizes);
+        chosen[found] = whole_entry(&c);
+        for (int i = 0; i <= found; i++) {
+            if (i < found)
+                lang_add_class(e, entry, chosen[i].sizes);
+            if (found && !sizing.asked.count)
+                g->entries.items[i < found ? g->entries.count - 1 : entry].sizing.usual =
+                    usual_calls(&c, chosen, i);
+        }
     }
 }

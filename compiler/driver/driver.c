@@ -1,6 +1,7 @@
 /* The pipeline, as far as the plan. build.c takes it from there. */
 #include "driver/driver.h"
 
+#include "codegen/cuda/cuda.h"
 #include "driver/classes.h"
 #include "driver/expert_profile.h"
 #include "driver/tune/tuning.h"
@@ -240,6 +241,8 @@ void driver_plan(Compilation *c)
     if (c->experts.layers.count)
         experts_place(c->program, &c->experts, o->tiered ? o->expert_budget : INT64_MAX);
     c->plan = plan_create(c->arena, c->program, &plan);
+    if (o->target.kind == TARGET_CUDA)
+        cuda_share_code(c->arena, c->plan);
     if (tuning)
         tuning_report_misses(tuning);
 }

@@ -15,6 +15,7 @@ typedef struct {
     const PlanOptions *options;
     Table by_identity;
     List(uint64_t) hashes;
+    OpenChoiceList open[MAX_MACHINES];
 } Chooser;
 
 const char *kernel_key_text(Arena *a, uint64_t key)
@@ -22,7 +23,7 @@ const char *kernel_key_text(Arena *a, uint64_t key)
     return arena_format(a, "%016" PRIx64, key);
 }
 
-static void solve(const Chooser *c, Kernel *k, uint64_t hash)
+static void solve(Chooser *c, Kernel *k, uint64_t hash)
 {
     const Target *target = &c->plan->program->target;
     const char *key = kernel_key_text(c->arena, hash);
@@ -37,6 +38,8 @@ static void solve(const Chooser *c, Kernel *k, uint64_t hash)
         if (c->options->choose)
             chosen = c->options->choose(c->options->choose_context, m, k, key, candidates);
         k->solutions[i] = chosen ? chosen : candidates.items[0];
+        if (!chosen && k->extent.usual)
+            list_push(c->arena, &c->open[i], (OpenChoice){k, candidates});
     }
 }
 
@@ -71,6 +74,7 @@ static Kernel *intern(Chooser *c, int routine, const Command *command)
         const uint64_t hash = key_for(scratch, c->options->lax, routine, command);
 
         *slot = k;
+        k->in_class = c->plan->program->routines.items[routine].entry->sizing.usual;
         k->id = c->plan->kernels.count;
         k->name = arena_format(c->arena, "%s_%d",
                                command->kind == COMMAND_LAUNCH ? kind_names[k->kind]
@@ -114,14 +118,35 @@ static void choose_for(Chooser *chooser, bool launches)
         for (int j = 0; j < r->commands.count; j++) {
             Command *c = r->commands.items[j];
 
-            if ((c->kind == COMMAND_LAUNCH) != launches)
-                continue;
-            c->kernel = intern(chooser, i, c);
-            c->workspace = workspace_for(chooser->arena, &p->target, c->kernel);
+            if ((c->kind == COMMAND_LAUNCH) == launches)
+                c->kernel = intern(chooser, i, c);
+        }
+    }
+}
+
+static void add_workspaces(Arena *a, const Program *p)
+{
+    for (int i = 0; i < p->routines.count; i++) {
+        const Routine *r = &p->routines.items[i];
+
+        for (int j = 0; j < r->commands.count; j++) {
+            Command *c = r->commands.items[j];
+
+            c->workspace = workspace_for(a, &p->target, c->kernel);
             if (c->workspace)
                 c->workspace->device = c->device;
         }
     }
+}
+
+int plan_code_count(const Plan *plan)
+{
+    int count = 0;
+
+    for (int i = 0; i < plan->compiled.count; i++)
+        for (int m = 0; m < plan->program->target.machine_count; m++)
+            count += kernel_code_owner(plan->compiled.items[i], m)->id == i;
+    return count;
 }
 
 void plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
@@ -132,4 +157,7 @@ void plan_choose(Arena *a, Plan *plan, const PlanOptions *options)
     plan->compiled = plan->kernels;
     choose_for(&chooser, false);
     plan->keys = chooser.hashes.items;
+    for (int m = 0; m < plan->program->target.machine_count; m++)
+        plan_choose_alike(plan, m, chooser.open[m]);
+    add_workspaces(a, plan->program);
 }

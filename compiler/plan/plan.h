@@ -109,6 +109,9 @@ struct Plan {
  * planned again with other options, which invalidates its earlier plan. */
 Plan *plan_create(Arena *a, Program *program, const PlanOptions *options);
 
+/* How many pieces of code its kernels have, for all machines. */
+int plan_code_count(const Plan *plan);
+
 /* NULL if the plan is sound, else what is wrong with it. Shares no logic with the planner. */
 const char *plan_verify(Arena *a, const Plan *plan);
 

@@ -9,6 +9,17 @@ typedef List(int) IdList;
 /* Interns the kernels, picks their solutions and gives commands their workspaces. */
 void plan_choose(Arena *a, Plan *plan, const PlanOptions *options);
 
+/* A kernel that has Extent.usual. */
+typedef struct {
+    Kernel *kernel;
+    SolutionList candidates;
+} OpenChoice;
+
+typedef List(OpenChoice) OpenChoiceList;
+
+/* Picks these kernels' solutions again, now that every kernel has one. */
+void plan_choose_alike(const Plan *plan, int machine, OpenChoiceList open);
+
 /* Numbers the buffers and gives each an offset. Those of temporaries share nothing yet, and each
  * routine's have consecutive ids. */
 void plan_lay_out(Arena *a, Plan *plan);

@@ -335,7 +335,8 @@ typedef struct {
     const Expr *live; /* an i32 from 0 to `bound`, without variables; NULL if all is needed */
     Var var;          /* VAR_BATCH, or VAR_ROW: the rows of each batch, or attention's queries */
     int64_t bound;
-    bool early; /* it reads nothing that a kernel writes */
+    bool early;           /* it reads nothing that a kernel writes */
+    const int64_t *usual; /* NULL, or its value in each of Sizing.usual */
 } Extent;
 
 /* What generated code calls it. */
@@ -347,8 +348,9 @@ static inline const char *extent_name(const Extent *extent)
 typedef struct Kernel {
     KernelKind kind;
     List(Arg) args;
-    bool faults;  /* it can raise a fault */
-    bool watches; /* a body has some */
+    bool faults;   /* it can raise a fault */
+    bool watches;  /* a body has some */
+    bool in_class; /* its entry has `usual` calls, and so has other classes with kernels like it */
     Extent extent;
     union {
         Body body;

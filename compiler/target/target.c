@@ -113,6 +113,11 @@ void solution_set(Arena *a, Solution *s, const char *name, int64_t value)
     list_push(a, &s->parameters, (Parameter){name, value});
 }
 
+bool parameter_is_launched(const Parameter *p)
+{
+    return strcmp(p->name, "blocks") == 0;
+}
+
 int64_t solution_get(const Solution *s, const char *name)
 {
     for (int i = 0; i < s->parameters.count; i++)

@@ -72,19 +72,30 @@ typedef struct {
     int64_t value;
 } Parameter;
 
+/* The number of resident blocks follows from the rows, so shared code takes it with its launch. */
+bool parameter_is_launched(const Parameter *p);
+
 /* Work on a CPU, in parts that threads can take, and the most threads that are worth using. */
 typedef struct {
     int64_t units, tasks;
 } Division;
 
+/* Code that runs several kernels, which differ only in some integers. */
+typedef struct {
+    const Kernel *owner; /* the first of them, whose name it has; NULL if the code is not shared */
+    const char *text;
+    List(int) numbers; /* what this kernel's launch gives it */
+} SharedCode;
+
 /* One way to run a kernel on one machine.
  *
  * A CUDA kernel takes, in order: its arguments; the workspace, if `workspace_bytes` is not 0; the
- * fault word, if it can fault; and its tensor maps. */
+ * fault word, if it can fault; its tensor maps; and the numbers of shared code. */
 typedef struct Solution {
     const struct Family *family;
     List(Parameter) parameters; /* become constants for the template, and identify the solution */
     double cost_us;             /* estimated, among its neighbours in a graph */
+    double usual_us;            /* likewise for Extent.usual; 0 if the family does not say */
     int64_t workspace_bytes;    /* uninitialised at each launch */
 
     /* CUDA. */
@@ -93,6 +104,7 @@ typedef struct Solution {
     int blocks_per_processor; /* for __launch_bounds__; 0 leaves it open */
     int shared_bytes;         /* all dynamic */
     List(TensorMap) maps;
+    SharedCode shared; /* set once the plan is made */
     bool staged; /* each segment's plain store goes to shared memory, for the family to pass on */
 
     /* CPU: the kernel is up to `tasks` independent calls, each with this much scratch. */
@@ -101,6 +113,11 @@ typedef struct Solution {
 } Solution;
 
 typedef List(Solution *) SolutionList;
+
+static inline const Kernel *kernel_code_owner(const Kernel *k, int machine)
+{
+    return k->solutions[machine]->shared.owner ? k->solutions[machine]->shared.owner : k;
+}
 
 /* A template in codegen/kernels/, and the knowledge of when and how to use it. */
 typedef struct Family {

@@ -239,7 +239,7 @@ static ingot_status gpu_create(ingot_model *m)
         return FAIL_NO_MEMORY();
     gpu->graphs = NEW_ARRAY(GpuGraph, m->program->schedule_count);
     gpu->addresses = NEW_ARRAY(char *, addresses);
-    gpu->parameters = NEW_ARRAY(void *, addresses + MAX_TENSOR_MAPS);
+    gpu->parameters = NEW_ARRAY(void *, addresses + MAX_TENSOR_MAPS + INGOT_MAX_NUMBERS);
     if (!gpu->graphs || !gpu->addresses || !gpu->parameters)
         return FAIL_NO_MEMORY();
     TRY(ingot_gpu_check_room(m->shared, INGOT_STATE));

@@ -53,7 +53,7 @@ ingot_status ingot_kernel_load(GpuKernel *k, const char *name, const ingot_code 
     k->code = code;
     if (code->map_count > MAX_TENSOR_MAPS)
         return FAIL(INGOT_BAD_ARGUMENT, "kernel %s has too many tensor maps", name);
-    TRY(CUDA(ModuleGetFunction, &k->function, module, name));
+    TRY(CUDA(ModuleGetFunction, &k->function, module, code->symbol ? code->symbol : name));
     TRY(CUDA(FuncSetAttribute, k->function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
              CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
     if (code->shared_bytes)
@@ -170,6 +170,8 @@ ingot_status ingot_launch_prepare(ingot_model *m, int schedule, int command, Lau
         TRY(encode_map(m->shared->device, t, gpu->addresses[t->argument], &launch->maps[i]));
         gpu->parameters[count++] = &launch->maps[i];
     }
+    for (int i = 0; i < code->number_count; i++)
+        gpu->parameters[count++] = (void *)&code->numbers[i];
     launch->node = (CUDA_KERNEL_NODE_PARAMS){.func = k->function,
                                              .gridDimX = code->grid[0],
                                              .gridDimY = code->grid[1],

@@ -1,5 +1,6 @@
 """Kernels that skip the dead end of their work, under each family's solutions, against NumPy."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -213,6 +214,49 @@ def test_the_lines_of_one_image(target):
         hidden = convolved(np.maximum(convolved(x, w["a"], 1, 1, 1, 1), 0), w["b"], 2, 1, 1, 32)
         expected = convolved(hidden, w["c"], 1, 1, 1, 1).transpose(0, 2, 3, 1)
         assert relative_error(program.run({"x": x})["y"], expected) < 3e-3, height
+
+
+PICTURE = """
+dim H = 1
+dim W = 1
+entry f(x: f32[1, 64, H, W]) -> (y) {
+    a, b = param(weights.a, [64, 64, 3, 3]), param(weights.b, [64, 64, 3, 3])
+    return permute(conv(relu(conv(x, a, none, 1, 1)), b, none, 1, 1), [0, 2, 3, 1])
+}"""
+
+
+@pytest.mark.parametrize(
+    ("family", "height", "width"),
+    [("gemm_wgmma", 24, 21), pytest.param("gemm_persistent", 260, 250, marks=pytest.mark.slow)],
+)
+def test_classes_share_their_code(device, family, height, width):
+    """Each class gives it other rows, other divisors, and for persistent blocks, another count."""
+    rng = np.random.default_rng(4)
+    w = {name: rng.standard_normal((64, 64, 3, 3), np.float32) / 24 for name in "ab"}
+    flags = (f"-DH={height}", f"-DW={width}", "--vary", "H,W", "--classes", 6, *HOPPER, "--guard")
+    program = device.build(PICTURE, *flags, weights=w)
+    entry, kernels = program.plan["entries"][0], program.plan["kernels"]
+    borrowers = [k for k in kernels if k.get("code", k["name"]) != k["name"]]
+    assert {family, "map"} <= {k["solutions"][0].split()[0] for k in borrowers}
+    assert len(list(program.folder.glob("*.parts/images/*.cubin"))) == len(kernels) - len(borrowers)
+
+    for bounds in (each["bounds"] for each in [entry, *entry["classes"]]):
+        x = rng.standard_normal((1, 64, bounds["H"], max(bounds["W"] - 1, 1)), np.float32)
+        hidden = np.maximum(convolved(x, w["a"], 1, 1, 1, 1), 0)
+        expected = convolved(hidden, w["b"], 1, 1, 1, 1).transpose(0, 2, 3, 1)
+        assert relative_error(program.run({"x": x})["y"], expected) < 3e-3, bounds
+
+
+def test_tiles_suit_the_calls_that_a_class_runs(compiler):
+    """With two classes the greater runs many calls that fill a small part of it."""
+    source = "dim N <= 8192\nentry f(x: f16[N, 4096]) -> (y) { return linear(weights, x, 512) }"
+
+    def tile_elements(classes):
+        plan = compiler.plan(source, "--target", "cuda", *HOPPER, "--classes", classes)
+        solution = next(k for k in plan["kernels"] if k["problem"].startswith("8192x"))["solutions"]
+        return math.prod(map(int, re.findall(r"tile_[mn]=(\d+)", solution[0])))
+
+    assert tile_elements(2) < tile_elements(1)
 
 
 FROM_DATA = """

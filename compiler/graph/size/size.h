@@ -72,7 +72,12 @@ typedef struct {
     int64_t bound;
 } AskedClass;
 
-enum { MAX_SIZE_WORDS = 256 };
+enum { MAX_SIZE_WORDS = 256, USUAL_CALLS = 8 };
+
+/* The dims of some calls that stand for all that a class runs. */
+typedef struct {
+    int64_t sizes[USUAL_CALLS][MAX_DIMS];
+} UsualCalls;
 
 /* How an entry depends on the dims that vary.
  *
@@ -91,6 +96,8 @@ typedef struct {
      * input is an i64[MAX_SIZE_WORDS] that callers never see, and starts with them: integers, 0 or
      * 1 for bools, and the bits of f64s. */
     SizeList words;
+
+    const UsualCalls *usual; /* NULL unless the compiler chose classes for the entry */
 
     List(Work) work; /* of the entry as written */
     List(AskedClass) asked;

@@ -111,6 +111,23 @@ static const Demand *group_demand(const Fusion *f, const Group *group, int64_t o
     return all;
 }
 
+/* For a demand whose counts are words. */
+static const int64_t *usual_extents(const Fusion *f, const Demand *d)
+{
+    const Sizing *s = &f->graph->entries.items[d->reaches[0].count->entry].sizing;
+    int64_t *extents = s->usual ? arena_array(f->arena, int64_t, USUAL_CALLS) : NULL;
+
+    for (int call = 0; extents && call < USUAL_CALLS; call++) {
+        for (const Reach *r = d->reaches; r < d->reaches + d->reach_count; r++) {
+            const Size *word = s->words.items[r->count->attrs.slice.start];
+            const int64_t count = size_evaluate(word, s->usual->sizes[call]).i;
+
+            extents[call] = max64(extents[call], reach_evaluate(r, count, d->period));
+        }
+    }
+    return extents;
+}
+
 static bool limit(Sketch *sketch, Var var, int64_t outer, int64_t bound)
 {
     const Fusion *f = sketch->fusion;
@@ -122,7 +139,7 @@ static bool limit(Sketch *sketch, Var var, int64_t outer, int64_t bound)
         return false;
     for (int i = 0; i < d->reach_count; i++)
         early &= node_is_word(f->graph, d->reaches[i].count);
-    sketch->kernel->extent = (Extent){live, var, bound, early};
+    sketch->kernel->extent = (Extent){live, var, bound, early, early ? usual_extents(f, d) : NULL};
     return true;
 }
 

@@ -180,8 +180,9 @@ static double slab_cycles(const TmaProblem *p, const Choice *c)
            fit->intake_lag * intake;
 }
 
-static double cost(const TmaProblem *p, const Choice *c)
+static double cost(const TmaProblem *p, const void *choice)
 {
+    const Choice *c = choice;
     const struct gemm_persistent_costs *fit = &p->machine->costs->gemm_persistent;
     const int64_t count = tile_count(p->product, c), processors = p->machine->processors;
     const double turns = (double)ceil_div(count, min64(block_count(p, c), processors));
@@ -254,6 +255,7 @@ static void add(Arena *a, const TmaProblem *p, const Choice *c, SolutionList *li
     s->cluster[0] = c->pair;
     s->shared_bytes = (int)shared_bytes(p, c);
     s->cost_us = cost(p, c);
+    s->usual_us = tma_usual_us(p, cost, c);
     spread_blocks(p->machine, s);
 }
 

@@ -88,8 +88,9 @@ static int64_t block_count(const Product *p, const Choice *c)
            c->split;
 }
 
-static double cost(const TmaProblem *problem, const Choice *c)
+static double cost(const TmaProblem *problem, const void *choice)
 {
+    const Choice *c = choice;
     const Machine *m = problem->machine;
     const struct gemm_wgmma_costs *fit = &m->costs->gemm_wgmma;
     const Product *p = problem->product;
@@ -152,6 +153,7 @@ static void add(Arena *a, const TmaProblem *problem, const Choice *c, SolutionLi
     s->cluster[0] = c->split * c->multicast;
     s->shared_bytes = c->padded ? shared_budget(problem->machine, 2) : shared_bytes(problem, c);
     s->cost_us = cost(problem, c);
+    s->usual_us = tma_usual_us(problem, cost, c);
     tma_add_maps(a, s, problem->kernel, c->m / c->multicast, c->n);
 }
 

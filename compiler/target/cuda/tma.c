@@ -3,6 +3,7 @@
 #include "base/checked.h"
 #include "target/cuda/families.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { MAX_STEP = 8, RESULT_BYTES = 2 };
@@ -236,7 +237,40 @@ void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k)
     s->staged = true;
 }
 
+static TmaProblem with_rows(Arena *a, TmaProblem p, int64_t rows)
+{
+    Product *live = arena_copy(a, p.product, sizeof *live);
+    const int bits = live->layout.bits ? live->layout.bits : 8 * tma_element_bytes(live);
+    const double b_bytes = fmin(p.bytes, (double)(live->batch * live->n * live->k) * bits / 8);
+
+    live->m = max64(rows, 1);
+    p.bytes = b_bytes + (p.bytes - b_bytes) * (double)live->m / (double)p.product->m;
+    p.product = live;
+    return p;
+}
+
 TmaProblem tma_problem(Arena *a, const Machine *m, const Kernel *k)
 {
-    return (TmaProblem){m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k)};
+    TmaProblem p = {m, k, &k->product, kernel_bytes(a, k), epilogue_needs(a, k), NULL};
+
+    if (k->extent.usual && k->extent.var == VAR_ROW) {
+        TmaProblem *usual = arena_array(a, TmaProblem, USUAL_CALLS);
+
+        for (int i = 0; i < USUAL_CALLS; i++)
+            usual[i] = with_rows(a, p, k->extent.usual[i]);
+        p.usual = usual;
+    }
+    return p;
+}
+
+/* The geometric mean, since a small call's microseconds count for more. */
+double tma_usual_us(const TmaProblem *p, TmaCost *cost, const void *choice)
+{
+    double product = 1;
+
+    if (!p->usual)
+        return 0;
+    for (int i = 0; i < USUAL_CALLS; i++)
+        product *= cost(&p->usual[i], choice);
+    return pow(product, 1.0 / USUAL_CALLS);
 }

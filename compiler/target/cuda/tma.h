@@ -39,14 +39,19 @@ bool tma_takes_stores(const Kernel *k);
 void tma_add_store_maps(Arena *a, Solution *s, const Kernel *k);
 
 /* What all of a family's choices for one kernel have in common. */
-typedef struct {
+typedef struct TmaProblem {
     const Machine *machine;
     const Kernel *kernel;
     const Product *product;
     double bytes;
     EpilogueNeeds epilogue;
+    const struct TmaProblem *usual; /* NULL, or the live part of it in each of Extent.usual */
 } TmaProblem;
 
 TmaProblem tma_problem(Arena *a, const Machine *m, const Kernel *k);
+
+/* Solution.usual_us, by a family's estimate for one of its choices. */
+typedef double TmaCost(const TmaProblem *p, const void *choice);
+double tma_usual_us(const TmaProblem *p, TmaCost *cost, const void *choice);
 
 #endif

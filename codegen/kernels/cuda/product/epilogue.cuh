@@ -3,6 +3,7 @@
 // waits for no memory.
 #pragma once
 
+#include "number.cuh"
 #include "scalar.h"
 
 constexpr int STRIP_WIDTH = 32;
@@ -45,7 +46,7 @@ struct RowValues {
     INGOT_DEVICE void compute(const K &k, Index batch, Index row)
     {
         if constexpr (K::row_values > 0)
-            k.compute_row(batch * K::m + min(row, Index(K::m - 1)), values);
+            k.compute_row(batch * k.m + min(row, Index(k.m - 1)), values);
     }
 };
 
@@ -66,8 +67,8 @@ struct EpilogueContext {
                 sum += shuffle_xor(sum, 1);
                 sum += shuffle_xor(sum, 2);
             }
-            if (threadIdx.x % 4 == 0 && y < K::m && x < K::n)
-                k.store_strips(batch * K::m + y, x / K::chunk_width, sums);
+            if (threadIdx.x % 4 == 0 && y < k.m && x < K::n)
+                k.store_strips(batch * k.m + y, x / K::chunk_width, sums);
         }
     }
 };
@@ -75,13 +76,13 @@ struct EpilogueContext {
 // Calls f(part, row, chunk) for the chunks in eight columns of one row, from a multiple of 8. Rows
 // and columns past the ends have none.
 template <class K, class Index, class F>
-INGOT_DEVICE void each_part(Index batch, Index row, Index column, F f)
+INGOT_DEVICE void each_part(const K &k, Index batch, Index row, Index column, F f)
 {
 #pragma unroll
     for (int part = 0; part < 8 / K::chunk_width; part++) {
         const Index chunk = column / K::chunk_width + part;
-        if (row < K::m && chunk < K::n / K::chunk_width)
-            f(part, batch * K::m + row, chunk);
+        if (row < k.m && chunk < K::n / K::chunk_width)
+            f(part, batch * k.m + row, chunk);
     }
 }
 
@@ -94,9 +95,8 @@ struct EpilogueWeights {
 
     INGOT_DEVICE void load(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
-            k.load_weights(parts[part], r, chunk);
-        });
+        each_part(k, batch, row, column,
+                  [&](int part, Index r, Index chunk) { k.load_weights(parts[part], r, chunk); });
     }
 };
 
@@ -130,7 +130,7 @@ INGOT_DEVICE void mend_sums(const K &k, Index batch, Index row, Index column, fl
 {
     float probe = sums[0];
     EACH_LANE(7) probe += sums[lane + 1];
-    if (__builtin_expect(probe == probe || row >= K::m, true))
+    if (__builtin_expect(probe == probe || row >= k.m, true))
         return;
 #pragma unroll 1
     for (int x = 0; x < 8 && column + x < K::n; x++) {
@@ -159,9 +159,8 @@ class Epilogue
   public:
     INGOT_DEVICE void load_weights(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
-            k.load_weights(inputs[part], r, chunk);
-        });
+        each_part(k, batch, row, column,
+                  [&](int part, Index r, Index chunk) { k.load_weights(inputs[part], r, chunk); });
     }
 
     INGOT_DEVICE void take_weights(const EpilogueWeights<K> &weights)
@@ -173,9 +172,8 @@ class Epilogue
 
     INGOT_DEVICE void load_inputs(const K &k, Index batch, Index row, Index column)
     {
-        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
-            k.load_inputs(inputs[part], r, chunk);
-        });
+        each_part(k, batch, row, column,
+                  [&](int part, Index r, Index chunk) { k.load_inputs(inputs[part], r, chunk); });
     }
 
     // The caller then stores the context's strips.
@@ -186,7 +184,7 @@ class Epilogue
         EACH_LANE(8) sums[lane] = acc[lane];
         if constexpr (multiplies_zeros)
             mend_sums(k, batch, row, column, sums);
-        each_part<K>(batch, row, column, [&](int part, Index r, Index chunk) {
+        each_part(k, batch, row, column, [&](int part, Index r, Index chunk) {
             k.finish(inputs[part], r, chunk, sums + part * width, context);
         });
     }

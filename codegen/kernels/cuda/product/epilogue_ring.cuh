@@ -43,8 +43,8 @@ class EpilogueRing
 
         grid_wait();
 #pragma unroll 1
-        for (unsigned turn = 0; ring.team + turn * Ring::teams < ring.tiles(); turn++) {
-            const auto tile = ring.tile_at(ring.team + turn * Ring::teams);
+        for (unsigned turn = 0; ring.team + turn * ring.teams() < ring.tiles(); turn++) {
+            const auto tile = ring.tile_at(ring.team + turn * ring.teams());
 
             mbarrier_wait(empty(turn), turn / 2 % 2 ^ 1);
             // The first threads have the most rows.

@@ -104,10 +104,10 @@ class PersistentProduct
         promote(totals, top);
 
         RegisterEpilogue<K, bands, first, end> epilogue(k, tile.batch, tile.row + top, tile.column);
-        const auto &table = EpilogueRing<K>::acquire(index / Ring::teams);
+        const auto &table = EpilogueRing<K>::acquire(ring.turn_of(index));
         epilogue.find_row_values(table.rows + top);
         epilogue.finish(totals, table.columns);
-        EpilogueRing<K>::release(index / Ring::teams);
+        EpilogueRing<K>::release(ring.turn_of(index));
     }
 
     // Alternating groups pass the turn to multiply through barriers 1 and 2.
@@ -126,10 +126,10 @@ class PersistentProduct
             barrier_sync(1 + group, 256);
 
         const int last = multiply(sums, top);
-        if (K::alternate && index + Ring::teams < ring.tiles())
+        if (K::alternate && index + ring.teams() < ring.tiles())
             barrier_arrive(2 - group, 256);
 
-        const auto &table = EpilogueRing<K>::acquire(index / Ring::teams);
+        const auto &table = EpilogueRing<K>::acquire(ring.turn_of(index));
         epilogue.find_row_values(table.rows + top);
         wgmma_wait<0>();
         release(last);
@@ -137,7 +137,7 @@ class PersistentProduct
         for (int band = 0; band < bands; band++)
             keep(sums[band]);
         epilogue.finish(sums, table.columns);
-        EpilogueRing<K>::release(index / Ring::teams);
+        EpilogueRing<K>::release(ring.turn_of(index));
     }
 
     template <Index first, Index end>
@@ -156,8 +156,8 @@ class PersistentProduct
         ring.skip(turn * slabs);
         grid_wait();
 #pragma unroll 1
-        for (unsigned index = ring.team + turn * Ring::teams; index < ring.tiles();
-             index += Ring::teams << K::alternate) {
+        for (unsigned index = ring.team + turn * ring.teams(); index < ring.tiles();
+             index += ring.teams() << K::alternate) {
             const Tile tile = ring.tile_at(index);
             if (K::cut_1 == K::n || tile.column < K::cut_1)
                 compute<0, K::cut_1>(tile, index, group);

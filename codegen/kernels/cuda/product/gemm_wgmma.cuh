@@ -149,7 +149,7 @@ class LatencyTile
         const int slab = min(part * slabs + i, Slabs<K>::count - 1);
         const int own_row = 64 * group + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
         const auto scale = [&](bool of_a, int at) {
-            return of_a ? k.a_scale(batch, min(row + at, Index(K::m - 1)), slab)
+            return of_a ? k.a_scale(batch, min(row + at, Index(k.m - 1)), slab)
                         : k.b_scale(batch, min(column + at, Index(K::n - 1)), slab);
         };
         Scales s = {{scale(!K::swapped, own_row), scale(!K::swapped, own_row + 8)}};

@@ -9,14 +9,15 @@
 template <class K, int height = K::tile_m, int tallest_band = 8>
 struct ProductTile {
     using Index = typename K::Index;
-    static constexpr unsigned down = (K::m + height - 1) / height;
     static constexpr unsigned across = (K::n + K::tile_n - 1) / K::tile_n;
-    static constexpr unsigned band = down < tallest_band ? down : tallest_band;
 
     Index batch, row, column;
 
     INGOT_DEVICE explicit ProductTile(unsigned index)
     {
+        constexpr unsigned down = (K::m + height - 1) / height;
+        constexpr unsigned band = down < tallest_band ? down : tallest_band;
+
         batch = K::batches == 1 ? 0 : index / (down * across);
         index -= batch * down * across;
 
@@ -35,9 +36,11 @@ struct ProductTile {
 
     // Likewise numbered, but among the needed tiles alone. Where their rows are limited, batches
     // vary fastest and a short band goes across, so that no divisor is a variable.
-    INGOT_DEVICE ProductTile(const K &k, unsigned index) : ProductTile(index)
+    INGOT_DEVICE ProductTile(const K &k, unsigned index)
     {
         if constexpr (limits_rows<K>) {
+            constexpr unsigned band = tallest_band;
+
             batch = index % K::batches;
             index /= K::batches;
 
@@ -45,12 +48,14 @@ struct ProductTile {
             const bool whole = top + band <= needed_down(k);
             row = Index(top + (whole ? within % band : within / across)) * height;
             column = Index(whole ? within / band : within % across) * K::tile_n;
+        } else {
+            *this = ProductTile(index);
         }
     }
 
     static INGOT_DEVICE unsigned needed_down(const K &k)
     {
-        return limits_rows<K> ? (needed_rows(k, 0U) + height - 1) / height : down;
+        return (needed_rows(k, unsigned(k.m)) + height - 1) / height;
     }
 
     // Rows of the operands, the last standing in for those past the end.

@@ -12,7 +12,7 @@ class RegisterEpilogue
     using Index = typename K::Index;
     using Sums = Total<K>[bands][K::tile_n / 2];
     static constexpr int strips = K::tile_n / 32, rows = 2 * bands;
-    static constexpr bool whole_rows = K::m % (K::tile_m * K::pair) == 0;
+    static constexpr bool whole_rows = unit_of(&K::m) % (K::tile_m * K::pair) == 0;
     static constexpr bool whole_columns = end % K::tile_n == 0;
 
     const K &k;
@@ -25,9 +25,10 @@ class RegisterEpilogue
     INGOT_DEVICE Index row_of(int r) const { return row + r / 2 * 64 + r % 2 * 8; }
 
     // These promises fold away the tests for edges and for other segments.
-    static INGOT_DEVICE Index inside_row(Index y)
+    INGOT_DEVICE Index inside_row(Index y) const
     {
-        __builtin_assume(y < K::m);
+        const Index m = k.m;
+        __builtin_assume(y < m);
         return y;
     }
 
@@ -45,7 +46,7 @@ class RegisterEpilogue
         const Index x = whole_columns ? column + 32 * strip
                                       : min(column + 32 * strip, Index((K::n - 1) / 8 * 8));
         const auto y = [&](int r) {
-            return whole_rows ? row_of(r) : min(row_of(r), Index(K::m - 1));
+            return whole_rows ? row_of(r) : min(row_of(r), Index(k.m - 1));
         };
 #pragma unroll
         for (int r = 0; r < rows && !K::tabled; r++) {
@@ -80,7 +81,7 @@ class RegisterEpilogue
             transpose_pairs(acc);
         if constexpr (K::staged > 0)
             context.staging = store.place(strip, r / 2, r % 2);
-        if ((whole_rows || y < K::m) && (whole_columns || x < K::n))
+        if ((whole_rows || y < k.m) && (whole_columns || x < K::n))
             units[strip][r].finish(k, batch, inside_row(y), inside_column(x), acc, context);
         context.store_strips(k, batch, whole_rows ? inside_row(y) : y,
                              whole_columns ? inside_column(x) : x);

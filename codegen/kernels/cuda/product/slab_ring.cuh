@@ -13,14 +13,16 @@ struct SlabRing {
     using Tile = ProductTile<K, K::tile_m * K::pair, K::resident ? 1 : 8 / K::pair>;
     static constexpr int slabs = Slabs<K>::count;
     static constexpr int a_bytes = K::tile_m * SLAB_ROW_BYTES, b_bytes = K::tile_n * SLAB_ROW_BYTES;
-    static constexpr unsigned teams = K::blocks / K::pair;
-    static_assert(!K::resident || (K::pair == 1 && K::batches == 1 && teams % Tile::across == 0));
+    static_assert(!K::resident ||
+                  (K::pair == 1 && K::batches == 1 && unit_of(&K::blocks) % Tile::across == 0));
 
     const K &k;
     const uint32_t base = shared_address(shared_memory());
     const unsigned team = blockIdx.x / K::pair, peer = blockIdx.x % K::pair;
     unsigned stage = 0, parity = 0; // where this thread is, and of which lap
 
+    INGOT_DEVICE unsigned teams() const { return unsigned(k.blocks) / K::pair; }
+    INGOT_DEVICE unsigned turn_of(unsigned index) const { return index * K::pair / k.blocks; }
     INGOT_DEVICE unsigned tiles() const { return Tile::count(k); }
     INGOT_DEVICE uint32_t a_slot(int i) const { return base + i * a_bytes; }
     INGOT_DEVICE uint32_t b_slot(int i) const { return a_slot(K::stages) + i * b_bytes; }
@@ -104,7 +106,7 @@ class CopyFeeder
         for (int slab = 0; slab < early_slabs; slab++)
             load_b(b_source(ring.tile_at(ring.team)), slab, slab);
         grid_wait();
-        for (unsigned index = ring.team; index < ring.tiles(); index += Ring::teams) {
+        for (unsigned index = ring.team; index < ring.tiles(); index += ring.teams()) {
             const auto tile = ring.tile_at(index);
             const auto a = a_box(k, tile.batch, tile.row);
             const auto b = b_source(tile);
@@ -128,7 +130,7 @@ class CopyFeeder
     // Blocks that share a slab would all wait for memory together, so each fetches some rows whole.
     INGOT_DEVICE void prefetch_weights() const
     {
-        for (int row = blockIdx.x + threadIdx.x % 32 * K::blocks; row < K::n; row += 32 * K::blocks)
+        for (int row = blockIdx.x + threadIdx.x % 32 * k.blocks; row < K::n; row += 32 * k.blocks)
             bulk_prefetch(k.b_address(0, row, 0), K::depth * sizeof(typename K::Element));
     }
 
@@ -143,7 +145,7 @@ class CopyFeeder
             scales[i] =
                 i < a_rounds
                     ? k.a_scale(tile.batch,
-                                min(tile.row + 32 * i + lane, typename K::Index(K::m - 1)), slab)
+                                min(tile.row + 32 * i + lane, typename K::Index(k.m - 1)), slab)
                     : k.b_scale(tile.batch, tile.b_row(32 * (i - a_rounds) + b_lane), slab);
         ring.wait_empty();
 #pragma unroll
@@ -161,8 +163,8 @@ class CopyFeeder
         ring.skip(first);
         grid_wait();
 #pragma unroll 1
-        for (unsigned i = first; ring.team + i / slabs * Ring::teams < ring.tiles(); i += warps) {
-            bring_scales(ring.tile_at(ring.team + i / slabs * Ring::teams), i % slabs);
+        for (unsigned i = first; ring.team + i / slabs * ring.teams() < ring.tiles(); i += warps) {
+            bring_scales(ring.tile_at(ring.team + i / slabs * ring.teams()), i % slabs);
             ring.skip(warps);
         }
     }
@@ -211,7 +213,7 @@ class DecodeFeeder
     const int thread = threadIdx.x % 128;
 
     // The block's slabs are numbered through all its tiles.
-    INGOT_DEVICE unsigned tile_of(unsigned i) const { return ring.team + i / slabs * Ring::teams; }
+    INGOT_DEVICE unsigned tile_of(unsigned i) const { return ring.team + i / slabs * ring.teams(); }
     INGOT_DEVICE uint32_t codes(unsigned i) const
     {
         return ring.packed() + i % lead * Packed::bytes;

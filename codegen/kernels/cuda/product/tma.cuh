@@ -3,6 +3,7 @@
 // Floats arrive rounded to TF32.
 #pragma once
 
+#include "number.cuh"
 #include "ptx_sm90.cuh"
 
 constexpr int SLAB_ROW_BYTES = 128;
@@ -93,16 +94,16 @@ struct WindowBox {
 template <class K>
 INGOT_DEVICE WindowBox<K> window_box(const K &k, int group, int pixel)
 {
-    const int plane = pixel / (K::size_x * K::size_y);
+    const int line = pixel / k.size_x, plane = line / k.size_y;
     WindowBox<K> box{k.map_a,
                      group * K::channels,
-                     pixel % K::size_x * K::stride_x - K::before_x,
-                     pixel / K::size_x % K::size_y * K::stride_y - K::before_y,
+                     pixel % k.size_x * K::stride_x - K::before_x,
+                     line % k.size_y * K::stride_y - K::before_y,
                      0,
                      plane};
     if constexpr (K::spatial == 3) {
-        box.z = plane % K::size_z * K::stride_z - K::before_z;
-        box.image = plane / K::size_z;
+        box.z = plane % k.size_z * K::stride_z - K::before_z;
+        box.image = plane / k.size_z;
     }
     return box;
 }

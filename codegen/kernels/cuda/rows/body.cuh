@@ -3,6 +3,7 @@
 // run() then waits for no memory.
 #pragma once
 
+#include "number.cuh"
 #include "scalar.h"
 
 // `width` neighbouring threads that run a row kernel's body, or a product's prologue, one row at a
@@ -53,9 +54,9 @@ class RowGroup
         }
     }
 
-    static INGOT_DEVICE Index confined(Index row)
+    INGOT_DEVICE Index confined(Index of) const
     {
-        return row < K::rows ? row : K::rows - 1;
+        return of < k.rows ? of : k.rows - 1;
     }
 
   public:
@@ -82,7 +83,7 @@ class RowGroup
     INGOT_DEVICE void run(Index of, Sink... sink)
     {
         row = confined(of);
-        stored = of < K::rows;
+        stored = of < k.rows;
         k.run_row(*this, row, sink...);
     }
 
