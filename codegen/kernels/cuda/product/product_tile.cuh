@@ -35,7 +35,7 @@ struct ProductTile {
     }
 
     // Likewise numbered, but among the needed tiles alone. Where their rows are limited, batches
-    // vary fastest and a short band goes across, so that no divisor is a variable.
+    // vary fastest.
     INGOT_DEVICE ProductTile(const K &k, unsigned index)
     {
         if constexpr (limits_rows<K>) {
@@ -45,9 +45,10 @@ struct ProductTile {
             index /= K::batches;
 
             const unsigned top = index / (band * across) * band, within = index % (band * across);
-            const bool whole = top + band <= needed_down(k);
-            row = Index(top + (whole ? within % band : within / across)) * height;
-            column = Index(whole ? within / band : within % across) * K::tile_n;
+            const unsigned rest = needed_down(k) - top;
+            const unsigned place = band == 1 || rest >= band ? within / band : within / rest;
+            row = Index(top + within - place * min(rest, band)) * height;
+            column = Index(place) * K::tile_n;
         } else {
             *this = ProductTile(index);
         }
