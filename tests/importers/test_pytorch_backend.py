@@ -1,5 +1,6 @@
 """torch.compile with Ingot as its backend."""
 
+import tempfile
 import warnings
 
 import pytest
@@ -22,8 +23,8 @@ def builds(monkeypatch):
     """The programs that the test has built. A graph that is left to PyTorch fails it."""
     monkeypatch.setenv("INGOT", str(INGOT))
     monkeypatch.setenv("CC", QUICK["CC"])
-    made, build = [], _export.build
-    monkeypatch.setattr(_export, "build", lambda *a, **k: made.append(build(*a, **k)) or made[-1])
+    made, finish = [], _export.Build.finish
+    monkeypatch.setattr(_export.Build, "finish", lambda b: made.append(finish(b)) or made[-1])
     torch.manual_seed(0)
     torch.compiler.reset()
     _backend._reasons.clear()
@@ -59,6 +60,40 @@ def test_weights_are_never_stale(place, builds):
         change()
         assert_same(fast(x), module(x))
         assert len(builds) == count
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_build_that_begins_before_the_first_call(mode, changes, monkeypatch, tmp_path):
+    """It is used, unless the weights have changed since. Then nothing is left of it."""
+    module, x, started = nn.Linear(4, 4), torch.randn(4), []
+    start = _export.Build._start
+    monkeypatch.setattr(_export.Build, "_start", lambda b: started.append(start(b)))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def backend(graph, examples):
+        run = _backend.backend(graph, examples)
+        assert len(started) == 1
+        if changes:
+            module.weight.data.neg_()
+        return run
+
+    with mode():
+        assert_same(torch.compile(module, backend=backend)(x), module(x))
+    assert len(started) == 1 + changes
+    assert len(list(tmp_path.glob("ingot-*"))) == 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_callers_autocast_and_default_device_hold(place):
+    module, x = nn.Linear(16, 16).to(place), torch.randn(4, 16, device=place)
+
+    def f(x):
+        return module(x), torch.arange(3)
+
+    with torch.autocast(place, torch.bfloat16), torch.device(place):
+        torch.testing.assert_close(compiled(f)(x), f(x), rtol=2e-2, atol=2e-2)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ call with each set of shapes, with the weights and floats built in while they st
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -95,7 +96,7 @@ class _Graph:
 
 
 class _Program:
-    """The graph at one set of shapes."""
+    """The graph at one set of shapes. The compiler works on it until `finish`."""
 
     def __init__(self, graph: _Graph, args: Sequence[Any], weights: list[int], flags: list[str]):
         tensors = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
@@ -108,14 +109,16 @@ class _Program:
             outputs, self.views = _results.divide(args, graph(*args))
             return tuple(outputs) or 0  # an export needs a result
 
-        def watch() -> None:
-            self.watch = _watch.Watch([args[i] for i in weights])
-
         with torch.no_grad(), traceback.preserve_node_meta():
             traceback.set_stack_trace(["Dynamo"])  # or the export walks the stack for every node
             examples = _apart([args[i] for i in self.given])
             program = torch.export.export(_Bound(run, args, weights, self.given), examples)
-        self.compiled = _export.build(program, flags, meanwhile=watch)
+        self.build = _export.Build(program, flags)
+        self.watch = _watch.Watch([args[i] for i in weights])
+
+    def finish(self) -> None:
+        self.compiled = self.build.finish()
+        del self.build  # which holds the weights
         self.changed = [self.given[i] for i in self.compiled.changed_inputs]
 
     def accepts(self, args: Sequence[Any]) -> bool:
@@ -147,10 +150,23 @@ class _Runner:
         self.learners = [i for i, x in enumerate(nodes[-1].args[0]) if _wants_gradient(x)]
         self.grad_modes = [n.args[0] for n in nodes if n.target is torch._C._set_grad_enabled]
         self.programs: dict[tuple[Any, ...], _Program] = {}
+        self.begun: dict[tuple[Any, ...], _Program] = {}  # at most one, until the first call
         self.rebuilds = 0 if freeze else MAX_REBUILDS + 1
         self.refused = False
         self.said = False
         self.lock = ForkLock()
+
+    @_export.uncollected()
+    def begin(self, examples: Sequence[Any]) -> None:
+        """Lets the compiler run while Dynamo makes its guards.
+
+        Whatever fails here will fail again at the first call, which reports it.
+        """
+        if all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in examples):
+            with contextlib.suppress(Exception), torch._guards.tracing(None):
+                args = self._with_floats([*examples, *self.graph.held()])
+                program = _Program(self.graph, args, self._fixed(args), self.flags)
+                self.begun[self._key(args)] = program
 
     def __call__(self, *given: Any) -> Any:
         args: Sequence[Any] = given + self.graph.held()
@@ -180,11 +196,19 @@ class _Runner:
                 args[i] = torch.full((), value, dtype=torch.float64, device=self.device)
         return args
 
-    def _program_for(self, args: Sequence[Any]) -> _Program | None:
-        key = tuple(
+    def _key(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(
             (x.shape, x.stride()) if isinstance(x, torch.Tensor) else x
             for x in map(args.__getitem__, self.varying)
         )
+
+    def _fixed(self, args: Sequence[Any]) -> list[int]:
+        """The weights that may be built in."""
+        fixed = self.static if self.rebuilds <= MAX_REBUILDS else []
+        return [i for i in fixed if _watch.mark(args[i])]
+
+    def _program_for(self, args: Sequence[Any]) -> _Program | None:
+        key = self._key(args)
         if program := self.programs.get(key):
             if program.watch.doubts == MAX_DOUBTS:
                 self.rebuilds = MAX_REBUILDS
@@ -207,14 +231,20 @@ class _Runner:
     @_export.uncollected()
     def _build(self, args: Sequence[Any]) -> _Program:
         """What the graph itself changes has to stay PyTorch's: first the buffers, then all."""
-        fixed = self.static if self.rebuilds <= MAX_REBUILDS else []
-        fixed = [i for i in fixed if _watch.mark(args[i])]
+        fixed = self._fixed(args)
         parameters = [i for i in fixed if isinstance(args[i], torch.nn.Parameter)]
         for weights in (fixed, parameters, []):
-            program = _Program(self.graph, args, weights, self.flags)
+            program = self._started(args, weights)
+            program.finish()
             if not program.compiled.model.states:
                 return program
         raise NotImplementedError("it changes a constant")
+
+    def _started(self, args: Sequence[Any], weights: list[int]) -> _Program:
+        begun, self.begun = self.begun.get(self._key(args)), {}
+        if begun and begun.weights == weights and begun.watch.holds([args[i] for i in weights]):
+            return begun
+        return _Program(self.graph, args, weights, self.flags)
 
     def _say(self, reason: str) -> None:
         if not self.said and reason not in _reasons:
@@ -263,4 +293,6 @@ def backend(
     flags, freeze = list(options.pop("flags", ())), options.pop("freeze", True)
     if options:
         raise TypeError(f"the backend's options are 'flags' and 'freeze', not {list(options)}")
-    return _Runner(graph, examples, flags, freeze).__call__
+    runner = _Runner(graph, examples, flags, freeze)
+    runner.begin(examples)
+    return runner.__call__

@@ -1,10 +1,11 @@
 """The compiler that the wheel holds, and the `ingot` command that starts it."""
 
+import contextlib
 import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 
@@ -28,19 +29,19 @@ def _environment() -> dict[str, str]:
     return dict(os.environ)
 
 
-def run(*words: object, meanwhile: Callable[[], None] | None = None) -> None:
-    """Runs $INGOT, or else the wheel's compiler, or else the one on the PATH.
+@contextlib.contextmanager
+def running(*words: object) -> Iterator[None]:
+    """Starts $INGOT, or else the wheel's compiler, or else the one on the PATH.
 
-    `meanwhile` is called once it has started.
+    The block runs beside it, and waits for it at the end.
     """
     path = os.environ.get("INGOT") or (_bundled() if _bundled().exists() else shutil.which("ingot"))
     if not path:
         raise CompileError("there is no compiler: install the wheel, or set INGOT")
     command = [path, *map(str, words)]
     with Popen(command, stdout=DEVNULL, stderr=PIPE, errors="replace", env=_environment()) as child:
+        yield
         try:
-            if meanwhile:
-                meanwhile()
             said = child.communicate()[1].strip()
         except BaseException:
             child.kill()
@@ -49,6 +50,11 @@ def run(*words: object, meanwhile: Callable[[], None] | None = None) -> None:
         raise CompileError(said or f"the compiler ended with status {child.returncode}")
     if "warning: " in said:
         warnings.warn(said, stacklevel=2)
+
+
+def run(*words: object) -> None:
+    with running(*words):
+        pass
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from . import _compiler
 from ._files import StrPath, copy_build
@@ -145,32 +145,38 @@ def _without(program: Any, missing: list[str]) -> Any:
     return program.run_decompositions(table)
 
 
-def build(
-    program: Any,
-    flags: Sequence[str],
-    name: str = "model",
-    meanwhile: Callable[[], None] | None = None,
-) -> Compiled:
-    """Compiles an exported program for the device that its inputs were on.
+class Build:
+    """An exported program that is being compiled, for the device that its inputs were on.
 
-    `meanwhile` is called whenever the weights have been read and the compiler is at work.
+    The weights are read at once. If this is dropped unfinished, its files go with it.
     """
-    try:
-        return _build(program, flags, name, meanwhile)
-    except _compiler.CompileError as error:
-        listed = str(error).partition("run_decompositions() may express")[2]
-        if not listed:
-            raise
+
+    def __init__(self, program: Any, flags: Sequence[str], name: str = "model") -> None:
+        self._program, self._flags, self._name = program, flags, name
+        self._start()
+
+    def _start(self) -> None:
+        self._steps = _steps(self._program, self._flags, self._name)
+        next(self._steps)
+
+    def finish(self) -> Compiled:
         try:
-            program = _without(program, re.findall(r"^    ([\w.]+)", listed, re.MULTILINE))
-        except Exception as cause:
-            raise error from cause
-    return _build(program, flags, name, meanwhile)
+            return cast(Compiled, next(self._steps))
+        except _compiler.CompileError as error:
+            listed = str(error).partition("run_decompositions() may express")[2]
+            if not listed:
+                raise
+            missing = re.findall(r"^    ([\w.]+)", listed, re.MULTILINE)
+            try:
+                self._program = _without(self._program, missing)
+            except Exception as cause:
+                raise error from cause
+        self._start()
+        return cast(Compiled, next(self._steps))
 
 
-def _build(
-    program: Any, flags: Sequence[str], name: str, meanwhile: Callable[[], None] | None
-) -> Compiled:
+def _steps(program: Any, flags: Sequence[str], name: str) -> Iterator[Compiled | None]:
+    """Pauses while the compiler runs, and then gives the result."""
     import torch
 
     from . import _archive
@@ -182,14 +188,15 @@ def _build(
     try:
         _archive.write(program, archive)
         target = ["--target", "cuda" if gpus else "cpu"]
-        _compiler.run("build", archive, "-o", folder, *target, *flags, meanwhile=meanwhile)
+        with _compiler.running("build", archive, "-o", folder, *target, *flags):
+            yield None
         archive.unlink()
         compiled = Compiled(program, load(folder, device=gpus[0] if gpus else 0), folder)
     except BaseException:
         shutil.rmtree(scratch)
         raise
     weakref.finalize(compiled, _remove, scratch, os.getpid())
-    return compiled
+    yield compiled
 
 
 def _remove(folder: Path, owner: int) -> None:
@@ -219,7 +226,7 @@ def compile(
     words = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
     flags = [*flags, *(["--dtype", words.get(dtype, dtype)] if dtype else [])]
     if isinstance(module, torch.export.ExportedProgram):
-        return build(module, flags, name)
+        return Build(module, flags, name).finish()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"ingot.compile takes a torch.nn.Module, not {type(module).__name__}")
     if isinstance(example_inputs, Mapping):
@@ -227,6 +234,7 @@ def compile(
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     signature = inspect.signature(module.forward)
     bound = signature.bind(*args, **(example_kwargs or {}))
-    compiled = build(exported(module, bound.args, bound.kwargs, dynamic_shapes), flags, name)
+    program = exported(module, bound.args, bound.kwargs, dynamic_shapes)
+    compiled = Build(program, flags, name).finish()
     compiled._signature = signature
     return compiled
