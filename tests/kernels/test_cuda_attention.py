@@ -28,7 +28,7 @@ class Case:
     window: int = 0
     page: int = 0  # keys and values are gathered from pages of so many
     scale: float = 0.125
-    magnitude: int = 1  # of queries and keys
+    magnitude: int = 1  # of queries, and of keys that are not codes
     dtype: str = "f16"
     output: str = "f32"
     codes: str = ""  # which of k and v are given as E4M3
@@ -37,6 +37,7 @@ class Case:
 
 
 SPLIT, TILED, TMA = "attention_split ", "attention_tiled ", "attention_tma "
+RING = "attention_ring "
 DECODE = {"heads": 6, "batch": 3}
 REVERSE = "fn reverse(x: [B, M, ...]) { return x[arange(B)[:, none], M - 1 - arange(M)] }"
 CASES = {
@@ -74,8 +75,18 @@ CASES = {
                          codes="kv", dtype="bf16"),
     "codes pages": Case(TMA + "tile_keys=64", 3, 320, 128, 48, **DECODE, length=(300, 0, 41),
                         offset=(297, 0, 38), window=100, page=16, codes="kv"),
+    "codes ring": Case(RING + "warps=2 warp_keys=16", 1, 320, 128, **DECODE,
+                       length=(300, 0, 41), page=16, codes="kv", dtype="bf16"),
+    "ring": Case(RING + "warps=4 splits=2", 3, 333, 96, 32, **DECODE, length=(333, 3, 41),
+                 offset=(330, 0, 38), window=170, mask="all", bias=True, output="f16"),
 }  # fmt: skip
 SLOW_CASES = {
+    "ring of pages": Case(RING + "warps=2 warp_keys=32", 4, 192, 32, 96, heads=8, length=(150,),
+                        offset=(146,), window=70, page=48, codes="kv", mask="keys"),
+    "ring sm_80": Case(RING, 5, 77, **DECODE, codes="kv", dtype="bf16", arch="sm_80"),
+    "ring of huge queries": Case(RING, 3, 77, **DECODE, codes="kv", dtype="bf16", scale=2.0**-43,
+                                 magnitude=2**40),
+    "wide ring": Case(RING, 1, 96, 256, **DECODE, length=(96, 1, 17), page=32, dtype="bf16"),
     "codes turns": Case(TMA + "warpgroups=2 tile_keys=128", 100, 450, heads=4, batch=2,
                         length=(390, 33), offset=(290, -9), codes="kv", dtype="bf16"),
     "codes resident": Case(TMA + "blocks=132 warpgroups=1", 70, 90, 16, heads=68, kv_heads=68,
@@ -111,7 +122,7 @@ def random_inputs(c):
 
     x = {
         "q": floats(c.queries, c.heads, c.size) * c.magnitude,
-        "k": floats(c.keys, c.kv_heads, c.size) * c.magnitude,
+        "k": floats(c.keys, c.kv_heads, c.size) * (1 if c.codes else c.magnitude),
         "v": floats(c.keys, c.kv_heads, c.value_size or c.size),
     }
     x |= {name: x[name].astype(float8_e4m3fn).astype(np.float32) for name in c.codes}
@@ -187,3 +198,15 @@ def test_a_solution(device, name):
 @pytest.mark.parametrize("name", CASES)
 def test_every_solution(device, name):
     check(device, CASES[name], "", 12 if name in SLOW_CASES else None)
+
+
+def test_a_servers_step_streams_its_cache_and_skips_absent_prompts(compiler):
+    model = """dim N <= 256
+    entry f(q: bf16[N, 32, 128], k: cache_dtype[1, 64, 8, 16, 128], position: i32[256],
+            v: cache_dtype[1, 64, 8, 16, 128], lengths: i32[256], pages: i32[256, 16]) -> (y) {
+        return packed_attention(q, k, v, 0, position, lengths, pages)
+    }"""
+    flags = ("--dtype=bf16", "--cache-dtype=fp8", "--target=cuda", "--arch=sm_90a", "--classes=1")
+    lines = compiler.command("plan", model, *flags).stdout.splitlines()
+    decoding, prompts = (line for line in lines if line.startswith("  attention_"))
+    assert "attention_ring" in decoding and "live batches" in prompts

@@ -118,6 +118,20 @@ KeyRuns attention_runs(const Attention *at, const Operand *x)
     return runs;
 }
 
+bool attention_is_paged(const Attention *at)
+{
+    return attention_runs(at, &at->k).length < at->keys ||
+           attention_runs(at, &at->v).length < at->keys;
+}
+
+bool attention_lies_in_units(const Attention *at, const Operand *x)
+{
+    const KeyRuns runs = attention_runs(at, x);
+    const int64_t all = x->chunks * x->lanes | runs.stride | runs.unit | x->index->low;
+
+    return runs.length && all % (16 / attention_element_bytes(at, x)) == 0;
+}
+
 double attention_seen_keys(const Attention *at)
 {
     /* Just over half, since a pass that is barely begun costs as much as a full one. */

@@ -43,6 +43,12 @@ typedef struct {
 
 KeyRuns attention_runs(const Attention *at, const Operand *x);
 
+/* Whether keys or values lie in anything but one run. */
+bool attention_is_paged(const Attention *at);
+
+/* Whether they lie in runs, and each row is whole, aligned units of 16 bytes. */
+bool attention_lies_in_units(const Attention *at, const Operand *x);
+
 /* The keys that a row is expected to see, when only the device knows. */
 double attention_seen_keys(const Attention *at);
 

@@ -82,7 +82,10 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
     const bool steps = at->length && at->batch == 1 && at->queries == 1 && load > 1;
     const bool hinders =
         c.warps > 4 || (steps && load * (double)registers(at, c) > NEIGHBOURLY_REGISTERS);
-    const double latency = passes * (fit->pass_us + arithmetic) +
+    /* Each few keys wait for the look-up of their own page. */
+    const bool looks_up = at->k.index && at->k.index->loads && attention_is_paged(at);
+    const double lookups = looks_up ? c.warp_keys * fit->paged_key_us : 0;
+    const double latency = passes * (fit->pass_us + lookups + arithmetic) +
                            (c.splits > 1 ? fit->split_us : 0) + (at->length ? fit->length_us : 0) +
                            (hinders ? fit->many_warps_us : 0);
     /* Blocks that start early crowd onto whichever processors are free. */

@@ -21,12 +21,6 @@ typedef struct {
     bool paired, resident, preloads;
 } Choice;
 
-static bool is_paged(const Attention *at)
-{
-    return attention_runs(at, &at->k).length < at->keys ||
-           attention_runs(at, &at->v).length < at->keys;
-}
-
 static int64_t key_codes(const Attention *at)
 {
     return attention_key_codes(at, at->value_size);
@@ -36,7 +30,7 @@ static int64_t box_keys(const Attention *at, Choice c)
 {
     const int64_t run = gcd64(attention_runs(at, &at->k).length, attention_runs(at, &at->v).length);
 
-    return is_paged(at) ? gcd64(run, c.tile_keys) : c.tile_keys;
+    return attention_is_paged(at) ? gcd64(run, c.tile_keys) : c.tile_keys;
 }
 
 static int64_t job_count(const Attention *at, Choice c)
@@ -182,7 +176,7 @@ static void offer(Arena *a, const Machine *m, const Attention *at, Choice c, Sol
     solution_set(a, s, "preloads", c.preloads);
     solution_set(a, s, "blocks", s->grid[0]);
     solution_set(a, s, "section", section(at));
-    solution_set(a, s, "paged", is_paged(at));
+    solution_set(a, s, "paged", attention_is_paged(at));
     solution_set(a, s, "box_keys", box_keys(at, c));
     list_push(a, &s->maps, key_map("map_k", at, &at->k, box_keys(at, c)));
     list_push(a, &s->maps, key_map("map_v", at, &at->v, box_keys(at, c)));
@@ -197,8 +191,7 @@ static bool has_map(const Attention *at, const Operand *x)
     const int64_t size = x->chunks * x->lanes;
 
     /* A row of codes is one box. */
-    if (x->format.code &&
-        (size > ATTENTION_WIDTH || (size | runs.stride | runs.unit | x->index->low) % 16))
+    if (x->format.code && (size > ATTENTION_WIDTH || !attention_lies_in_units(at, x)))
         return false;
     return runs.length && (x->index->high - x->index->low) / runs.unit < INT32_MAX;
 }

@@ -125,6 +125,9 @@ struct Tile {
     }
 };
 
+template <class K>
+constexpr int LIVE_ROWS = Tile<K>::rows < K::tile_rows ? Tile<K>::rows : K::tile_rows;
+
 // What becomes of the scores of `keys` keys for sixteen rows. Loading the mask and the bias is a
 // step of its own so that it can be in flight together with the keys.
 template <class K, int keys>
@@ -262,11 +265,10 @@ INGOT_DEVICE float finite_peak(float peak)
     return peak == HIDDEN ? 0.f : peak;
 }
 
-// One warp's attention for sixteen rows and `columns` of the values.
-template <class K, int columns>
+// One warp's attention for sixteen rows and `columns` of the values, or with one of the two
+// `halves`, for the first eight. The weights multiply the values as Element.
+template <class K, int columns, class Element = typename K::Element, int halves = 2>
 struct Softmax {
-    using Element = typename K::Element;
-
     float peak[2] = {HIDDEN, HIDDEN};
     float total[2] = {};             // of this lane's weights
     float sums[columns / 8][4] = {}; // of values, times their weights
@@ -279,7 +281,7 @@ struct Softmax {
                             bool first)
     {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < halves; half++) {
             float top = peak[half], sum = 0;
 #pragma unroll
             for (int i = 0; i < tiles; i++)

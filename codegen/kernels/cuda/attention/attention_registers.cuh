@@ -10,35 +10,26 @@
 namespace attention
 {
 
-template <class K>
-constexpr int LIVE_ROWS = Tile<K>::rows < K::tile_rows ? Tile<K>::rows : K::tile_rows;
-
 // clang-format off
 template <bool codes> struct Loaded { using Chunk = uint4; };
 template <> struct Loaded<true> { using Chunk = uint2; };
 // clang-format on
 
-// Of 16 bits. Codes stay as they are until they are used, so twice as many can be in flight.
-template <class K, bool floats = is_same<typename K::Element, float>>
-struct Operands {
-    using Index = typename K::Index;
+// Only a `padded` operand has chunks with no address.
+template <class K, class Chunk>
+INGOT_DEVICE Chunk chunk_at(const void *address)
+{
+    return !K::padded || address ? *static_cast<const Chunk *>(address) : Chunk{};
+}
+
+// Of 16 bits.
+template <class K>
+struct HeldQueries {
     using Element = typename K::Element;
-    using KeyChunk = typename Loaded<keys_are_codes<K>()>::Chunk;
-    using ValueChunk = typename Loaded<values_are_codes<K>()>::Chunk;
-    static constexpr int row_tiles = K::tile_rows / 16, key_tiles = K::warp_keys / 8;
-    static constexpr int slabs = (K::size + SLAB - 1) / SLAB, value_slabs = K::tile_values / SLAB;
+    static constexpr int row_tiles = K::tile_rows / 16, slabs = (K::size + SLAB - 1) / SLAB;
 
     const int lane = threadIdx.x % 32;
     uint32_t queries[row_tiles][2 * slabs][4];
-    KeyChunk keys[key_tiles][slabs];
-    ValueChunk values[key_tiles][value_slabs];
-
-    // Only a `padded` operand has chunks with no address.
-    template <class Chunk>
-    INGOT_DEVICE static Chunk chunk_at(const void *address)
-    {
-        return !K::padded || address ? *static_cast<const Chunk *>(address) : Chunk{};
-    }
 
     INGOT_DEVICE void load_queries(const K &k, const Tile<K> &tile)
     {
@@ -50,7 +41,7 @@ struct Operands {
             uint4 v = {};
 
             if (chunk < K::q_chunks && 8 * band < LIVE_ROWS<K>)
-                v = chunk_at<uint4>(
+                v = chunk_at<K, uint4>(
                     k.q_address(tile.batch, tile.head(row), tile.query(row), chunk));
             fragments[2 * slab][half] = v.x;
             fragments[2 * slab][half + 2] = v.y;
@@ -69,6 +60,21 @@ struct Operands {
             word = mul2<Element>(word, pack2<Element>(1, 1));
         }
     }
+};
+
+// Of 16 bits. Codes stay as they are until they are used, so twice as many can be in flight.
+template <class K, bool floats = is_same<typename K::Element, float>>
+struct Operands : HeldQueries<K> {
+    using Index = typename K::Index;
+    using Element = typename K::Element;
+    using KeyChunk = typename Loaded<keys_are_codes<K>()>::Chunk;
+    using ValueChunk = typename Loaded<values_are_codes<K>()>::Chunk;
+    using Base = HeldQueries<K>;
+    using Base::lane, Base::queries, Base::row_tiles, Base::slabs;
+    static constexpr int key_tiles = K::warp_keys / 8, value_slabs = K::tile_values / SLAB;
+
+    KeyChunk keys[key_tiles][slabs];
+    ValueChunk values[key_tiles][value_slabs];
 
     INGOT_DEVICE void load_keys(const K &k, const Tile<K> &tile, Index first, Index end)
     {
@@ -80,7 +86,7 @@ struct Operands {
 
             to = {};
             if (key < end && chunk < K::k_chunks)
-                to = chunk_at<KeyChunk>(k.k_address(tile.batch, tile.kv_head, key, chunk));
+                to = chunk_at<K, KeyChunk>(k.k_address(tile.batch, tile.kv_head, key, chunk));
         }
     }
 
@@ -95,7 +101,7 @@ struct Operands {
 
             to = {};
             if (key < end && chunk < K::v_chunks)
-                to = chunk_at<ValueChunk>(k.v_address(tile.batch, tile.kv_head, key, chunk));
+                to = chunk_at<K, ValueChunk>(k.v_address(tile.batch, tile.kv_head, key, chunk));
         }
     }
 
