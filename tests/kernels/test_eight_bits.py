@@ -35,6 +35,20 @@ def test_rounding_to_e4m3(target):
         np.testing.assert_array_equal(y, e4m3(x))
 
 
+def test_rounding_by_any_scale(target):
+    """At a tie, a quotient's last bit decides."""
+    rng = np.random.default_rng(0)
+    numbers = np.arange(127, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    scale = np.float32(rng.uniform(-2, 2, (277, 1)) * 2.0 ** np.arange(-149, 128)[:, None])
+    scale[:3, 0] = 0, np.inf, np.nan
+    with np.errstate(all="ignore"):
+        x = np.float32([*(numbers[1:] + numbers[:-1]) / 2, 0, -0.0]) * scale
+        x = np.hstack([x, np.tile(np.float32([1, 3e38, -np.inf, 1e-45]), (277, 1))])
+        expected = e4m3(x / np.where(scale == 0, 1, scale)) * scale
+    source = "entry f(x: f32[277, 132], scale: f32[277, 1]) -> (y) { return snap_e4m3(x, scale) }"
+    np.testing.assert_array_equal(target.run(source, {"x": x, "scale": scale})["y"], expected)
+
+
 @pytest.mark.parametrize("dtype", ["f32", pytest.param("f16", marks=SLOW)])
 @pytest.mark.parametrize("form", ["fp8", pytest.param("w8a8", marks=SLOW)])
 @pytest.mark.parametrize("target", TARGETS, indirect=True)

@@ -124,11 +124,13 @@ TO_NARROW(i16, int16_t, -32768.0F, 32767.0F)
 TO_NARROW(u8, uint8_t, -0.0F, 255.0F)
 TO_NARROW(u16, uint16_t, -0.0F, 65535.0F)
 
+SCALAR double div_by_scale_f64(double a, double b) { return a / b; }
+
 /* The greatest power of two within an E4M3 number, or within the least normal one, is 8 steps. */
 #define SNAP_FUNCTIONS(name, F)                                                                    \
     SCALAR F in_steps_##name(F a, F scale, F top)                                                   \
     {                                                                                              \
-        return max_##name(min_##name(a / (scale + (F)(scale == 0)), top), -top);                   \
+        return max_##name(min_##name(div_by_scale_##name(a, scale + (F)(scale == 0)), top), -top); \
     }                                                                                              \
     SCALAR F snap_i8_##name(F a, F b) { return round_##name(in_steps_##name(a, b, 127)) * b; }      \
     SCALAR F snap_e4m3_##name(F a, F b)                                                            \
@@ -144,7 +146,7 @@ SNAP_FUNCTIONS(f64, double)
 
 #if defined(__CUDACC__) || defined(__CUDA_ARCH__) /* only a GPU's products take such codes */
 SCALAR int8_t encode_i8_f32(float a, float b) { return f32_to_i8(round_f32(in_steps_f32(a, b, 127))); }
-SCALAR uint8_t encode_e4m3_f32(float a, float b) { return f32_to_e4m3(a / (b + (float)(b == 0))); }
+SCALAR uint8_t encode_e4m3_f32(float a, float b) { return f32_to_e4m3(div_by_scale_f32(a, b + (float)(b == 0))); }
 SCALAR float decode_i32(int32_t code) { return (float)code; }
 #endif
 

@@ -106,6 +106,11 @@ CPU_INLINE float div_f32(float a, float b)
     return a / b;
 }
 
+CPU_INLINE float div_by_scale_f32(float a, float b)
+{
+    return a / b;
+}
+
 CPU_INLINE float rsqrt_f32(float x)
 {
     return 1.0F / __builtin_sqrtf(x);

@@ -31,6 +31,19 @@ INGOT_DEVICE float div_approximate(float a, float b) { return __fdividef(a, b); 
 INGOT_DEVICE float exp_approximate(float a) { return approx_ex2(a * 1.44269504f); }
 // clang-format on
 
+// a / b where many share one b: the steps of the GPU's own division, of which all but five depend
+// on b alone, and none branches. Only quotients below 2^-30 may be rounded differently.
+INGOT_DEVICE float div_by_scale_f32(float a, float b)
+{
+    const float size = fabsf(b);
+    const float shift = copysignf(size < 0x1p-64f ? 0x1p64f : size > 0x1p64f ? 0x1p-64f : 1, b);
+    const float x = a * shift, y = b * shift, inverse = 1 / y;
+    const float rough = x * inverse;
+
+    // An infinity would make the correction NaN.
+    return fabsf(rough) < INFINITY - size ? fmaf(-fmaf(rough, y, -x), inverse, rough) : rough;
+}
+
 // 1 - 2^p(|a|), with p fitted to log2(erfc). The absolute error is below 1e-6.
 INGOT_DEVICE float erf_approximate(float a)
 {
