@@ -1,5 +1,6 @@
 /* A GPU gives a row of a scan or a sort to one cluster at most. Where rows are few and long, this
  * makes them many: the pieces of each are scanned or sorted, and then brought together. */
+#include "base/checked.h"
 #include "passes/common.h"
 
 #include <math.h>
@@ -14,6 +15,10 @@ enum {
     SHORT_LIST = 512, /* the `top_k` family keeps so many */
     SMALL_SHARE = 64,
 };
+
+/* To keep so many, `top_k` reads most of each row twice. That is slow unless the rows that run
+ * together fit in L2. */
+enum { REREADING_LIST = 32, RUNNING_ROWS = 256, CACHED_BYTES = 40 << 20 };
 
 static Node *fill_up(Graph *g, Node *x, int64_t length, Scalar value)
 {
@@ -187,11 +192,13 @@ static Node *split_sort(Graph *g, Node *x, int64_t keep, bool descending)
 {
     const int64_t rows = x->shape.dims[0], length = x->shape.dims[1];
     const bool starves = rows <= CLUSTERS / 4 && length >= LONG_SORT;
+    const bool uncached = keep >= REREADING_LIST &&
+                          min64(rows, RUNNING_ROWS) * length * dtype_bytes(x->dtype) > CACHED_BYTES;
 
     if (length > INT32_MAX / 2)
         return NULL;
     /* A NaN would be a block's least element, though it sorts last. */
-    if ((starves || keep > SHORT_LIST) && keep <= length / SMALL_SHARE &&
+    if ((starves || uncached || keep > SHORT_LIST) && keep <= length / SMALL_SHARE &&
         (descending || !dtype_is_float(x->dtype)))
         return best_of_blocks(g, x, keep, descending);
     return starves ? sort_in_pieces(g, x, keep, descending) : NULL;
