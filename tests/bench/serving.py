@@ -21,8 +21,10 @@ sys.path.append(str(ROOT / "runtime/python"))
 
 import ingot
 from ingot.serve.engine import GREEDY, Engine, Request, Sampling
+from ingot.serve.steps import Steps
 
 PAGE = 16
+BARE_STEPS = 64
 WARM = Sampling(temperature=0.8, top_k=40, top_p=0.95, repetition_penalty=1.1)
 MINIATURE = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 200}
 MINIATURE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -78,6 +80,22 @@ def engine_rate(engine: Engine, prompts: list[list[int]], sampling: Sampling = G
     return tokens / (time.perf_counter() - start)
 
 
+def bare_rate(steps: Steps, load: Load) -> float:
+    """Of one sequence's decode steps, halfway through its answer, with no engine between them."""
+    row = {"input_ids": 0, "positions": 3 * load.lengths // 2, "lengths": 1, "forced_ids": -1}
+    row |= {"prompt_lengths": load.lengths, **GREEDY._asdict()}
+    inputs, pages = {name: [x] for name, x in row.items()}, [range(load.pages // load.together)]
+    steps.queue(inputs, pages)
+    steps.read()
+    start = time.perf_counter()
+    steps.queue(inputs, pages)
+    for _ in range(BARE_STEPS - 1):
+        steps.queue(inputs, pages)
+        steps.read()
+    steps.read()
+    return BARE_STEPS / (time.perf_counter() - start)
+
+
 def one_client(load: Load, program: Path, target: str) -> tuple[float, float]:
     """The seconds from the server's start to its first answer; then the tokens a second that one
     client is streamed. Each token is a word, so that each makes an event."""
@@ -131,15 +149,16 @@ def measure(name: str, folder: Path, options: Namespace) -> str:
     start = time.perf_counter()
     program = build(load, folder, ["--target", options.target, *options.flags])
     built = time.perf_counter()
-    count = 3 * load.together
+    together, count = load.together, 3 * load.together
     with ingot.load(program) as model:
         engine = Engine.of(model)
-        engine_rate(engine, load.prompts(load.together, 0))
+        engine_rate(engine, [prompt[:PAGE] for prompt in load.prompts(together, 0)])
         rates = {
             f"{count} requests, greedy": engine_rate(engine, load.prompts(count, 1)),
-            "the same, sampled with penalties": engine_rate(engine, load.prompts(count, 2), WARM),
+            f"{together} requests, sampled": engine_rate(engine, load.prompts(together, 2), WARM),
             "16 requests": engine_rate(engine, load.prompts(16, 3)),
             "one request": engine_rate(engine, load.prompts(1, 4)),
+            "one request's bare steps": bare_rate(engine.steps, load),
         }
         engine.close()
     ready, rates["one request over HTTP"] = one_client(load, program, options.target)

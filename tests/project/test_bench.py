@@ -50,7 +50,7 @@ def test_the_serving_engine_is_timed_beside_transformers():
     command = [sys.executable, "-m", "bench", "serve-1b", "--miniature", "--target=cpu"]
     lines = execute(*command, "--flags=--classes 1", cwd=ROOT / "tests").stdout.splitlines()
     rates = [line.split("|")[2].replace(",", "") for line in lines if " request" in line]
-    assert len(rates) == 5 and min(map(float, rates)) > 0 and "generate_batch" in "".join(lines)
+    assert len(rates) == 7 and min(map(float, rates)) > 0 and "generate_batch" in "".join(lines)
 
 
 @pytest.mark.slow
