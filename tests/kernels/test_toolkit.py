@@ -39,6 +39,9 @@ PROBLEMS = {
     "sort": "entry f(x: f32[4, 500]) -> (y) { return argsort(x) }",
     "tiles": "entry f(x: f32[2048, 2048]) -> (y) { return x.T }",
     "columns": "entry f(x: f32[8192, 1024]) -> (y) { return sum(x, 0) }",
+    "attention_ring": """entry f(x: f16[1, 256, 4, 64]) -> (y) {
+        return attention(x[:, :1], x, x)
+    }""",
     "attention": "entry f(x: f16[1, 256, 4, 64]) -> (y) { return attention(x, x, x) }",
     "conv_depthwise": CONVOLUTION % (256, 1, 256),
     "conv_halo": CONVOLUTION % (96, 64, 4),
