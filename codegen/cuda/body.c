@@ -161,6 +161,10 @@ static void add_part(Inputs *in, const Body *body, int64_t first_chunk)
         for (int j = 0; j < COUNT(roots) && !s->per_row; j++)
             find_fetches(in, &part, roots[j]);
     }
+    /* Loaded after a store, a size would be worked through again for each of a thread's items. */
+    for (int i = 0; in->kernel->kind == KERNEL_ROWS && i < body->watches.count; i++)
+        if (!body->watches.items[i].per_row && !body->stages.count)
+            find_fetches(in, &part, body->watches.items[i].value);
     list_push(in->w->arena, &in->parts, part);
 }
 

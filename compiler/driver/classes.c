@@ -369,7 +369,7 @@ static const UsualCalls *usual_calls(const Chooser *c, const Point *classes, int
  * shape, and a few maps. Shared code leaves a part of that, beside the planning of each node. */
 static double class_price(const Chooser *c, const Graph *g, int entry)
 {
-    enum { MAPS = 5, SHARERS = 12, NODES_PER_KERNEL = 1000 };
+    enum { MAPS = 5, SHARERS = 10, NODES_PER_KERNEL = 1000 };
     Arena *a = c->arena;
     Table products = {0}, others = {0};
     double nodes = 0;

@@ -1,6 +1,8 @@
 /* Where a padded tensor's live elements lie: hiding the dead ones, and moving the live ones. */
 #include "lang/varying/padded.h"
 
+#include <math.h>
+
 DType index_type(int64_t room)
 {
     return room < INT32_MAX / 2 ? DT_I32 : DT_I64;
@@ -115,8 +117,35 @@ Node *axis_ranks(Interp *in, const Axis *a, DType t)
     return build_reshape(g, ranks, SHAPE(a->room));
 }
 
-/* Each whole run of the inner parts that comes before a place adds that run's dead places. */
-Node *axis_places(Interp *in, const Axis *a, Node *ranks)
+/* ranks / the part's size. A division takes dozens of instructions, so for many ranks the host
+ * finds a reciprocal. It is exact for those of live places, which are below their count. */
+static Node *whole_runs(Interp *in, Node *ranks, const Part *part)
+{
+    enum {
+        MANY = 1 << 16,
+        LEAST_SHIFT = 36, /* serves most rooms, whose kernels can then share their code */
+        LAST_SHIFT = 52,  /* that the range of a size holds exactly */
+    };
+    Graph *g = in->graph;
+    const int bits = ilogb((double)max64(node_count(ranks), 1)) + 1;
+    const int shift = (int)max64(bits + ilogb((double)max64(part->room, 1)) + 1, LEAST_SHIFT);
+
+    if (node_count(ranks) < MANY || part->size->from_data || part->size->kind == SIZE_CONST ||
+        shift > LAST_SHIFT || bits + shift > 63)
+        return build_binary(g, FN_DIV, ranks, size_node(in, part->size, ranks->dtype));
+
+    const Size *reciprocal =
+        ADD(DIV(NUMBER(INT64_C(1) << shift), MOST(part->size, NUMBER(1))), NUMBER(1));
+    Node *scaled =
+        build_binary(g, FN_MUL, build_cast(g, ranks, DT_U64), size_node(in, reciprocal, DT_U64));
+    return build_cast(
+        g, build_binary(g, FN_DIV, scaled, build_integer(g, DT_U64, INT64_C(1) << shift)),
+        ranks->dtype);
+}
+
+/* The inverse of axis_ranks. Each whole run of the inner parts that comes before a place adds that
+ * run's dead places. */
+static Node *axis_places(Interp *in, const Axis *a, Node *ranks)
 {
     Graph *g = in->graph;
     const DType t = ranks->dtype;
@@ -127,7 +156,7 @@ Node *axis_places(Interp *in, const Axis *a, Node *ranks)
         const Part *part = &a->parts[i];
         const Size *dead = MUL(SUB(NUMBER(part->room), part->size), NUMBER(stride));
 
-        ranks = build_binary(g, FN_DIV, ranks, size_node(in, part->size, t));
+        ranks = whole_runs(in, ranks, part);
         places =
             build_binary(g, FN_ADD, places, build_binary(g, FN_MUL, ranks, size_node(in, dead, t)));
         stride *= part->room;

@@ -71,9 +71,8 @@ void padded_take(Interp *in, Padded *x, int axis, Node *places, const Axis *to);
 void padded_pad(Interp *in, Padded *x, int axis, const Size *before, const Size *after,
                 Scalar fill);
 
-/* For each place of the axis, how many live ones come before it, if it is live; and the inverse. */
+/* For each place of the axis, how many live ones come before it, if it is live. */
 Node *axis_ranks(Interp *in, const Axis *a, DType t);
-Node *axis_places(Interp *in, const Axis *a, Node *ranks);
 
 /* reshape.c. A NULL among the sizes takes what is left. */
 Padded padded_reshape(Interp *in, Padded x, const Size **sizes, int rank);

@@ -130,6 +130,15 @@ def test_height_and_width_vary(target):
     assert "does not fit" in program.error({"x": noise(1, 2, 1, 4).numpy()})
 
 
+def test_a_large_output_is_packed_exactly(target):
+    """So many places are found by reciprocals, which must be exact up to the last."""
+    source = "dim H <= 131\ndim W <= 255\nentry f(x: i32[3, H, W]) -> (y) { return x + 1 }"
+    program = target.build(source, "--guard", "--classes", 1)
+    for height, width in (1, 1), (131, 1), (1, 255), (128, 64), (127, 253), (131, 255):
+        x = np.arange(3 * height * width, dtype=np.int32).reshape(3, height, width)
+        np.testing.assert_array_equal(program.run({"x": x})["y"], x + 1)
+
+
 ASSIGNMENTS = """
 dim T <= 9
 entry f(x: f32[T, 3], ids: i64[T]) -> (last, rows, masked, doubled, counts) {

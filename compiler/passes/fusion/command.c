@@ -184,8 +184,9 @@ static int vectors_in_chunk(int64_t in_row, int64_t all)
 }
 
 /* Divides a domain into rows of `width`, or without one, of its last axes. Returns the index of an
- * element. */
-static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width, int64_t fold)
+ * element. `run` is as from output_run. */
+static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width, int64_t fold,
+                              int64_t run)
 {
     ExprPool *p = &f->exprs;
     const Target *target = &f->options->target;
@@ -197,6 +198,10 @@ static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width,
             width *= shape.dims[--shape.rank];
     }
     body->lanes = lanes_for(width, target_lanes(target));
+    /* A chunk that the count can end in is stored by the element, each far from the next thread's.
+     */
+    if (target->kind == TARGET_CUDA)
+        body->lanes = (int)gcd64(body->lanes, run);
     while (target->kind == TARGET_CUDA && fold && body->lanes > 1 &&
            count / body->lanes < BUSY_THREADS)
         body->lanes /= 2;
@@ -237,13 +242,16 @@ static void sketch_rows(Sketch *sketch)
     Body *body = &sketch->kernel->body;
     Lowering l = sketch_lowering(sketch, body);
     const Shape shape = b->width ? SHAPE(b->count) : domain_of(b->members.items[0]);
-    int64_t fold = 0;
+    int64_t fold = 0, run = 0;
 
-    for (int i = 0; i < b->members.count; i++)
+    for (int i = 0; i < b->members.count; i++) {
         fold = max64(fold, facts_of(f, b->members.items[i])->fold);
+        run = b->width ? 0 : gcd64(run, output_run(f, b->members.items[i]));
+    }
 
-    const Expr *element = b->width && b->inner > 1 ? shape_columns(&f->exprs, body, b)
-                                                   : shape_body(f, body, shape, b->width, fold);
+    const Expr *element = b->width && b->inner > 1
+                              ? shape_columns(&f->exprs, body, b)
+                              : shape_body(f, body, shape, b->width, fold, run);
     sketch_extent(sketch, 1, body->rows);
     sketch_stores(sketch, &l, b, element, index_var(&f->exprs, VAR_ROW, body->rows));
     if (sketch->group->bundles.count > 1)
@@ -292,7 +300,7 @@ static void add_copy(Fusion *f, Routine *routine, Node *x, Buffer *to, const Nod
     Sketch sketch = begin(f, routine, NULL);
     Body *body = &sketch.kernel->body;
     Lowering l = sketch_lowering(&sketch, body);
-    const Expr *index = shape_body(f, body, to->shape, 0, false), *value = lower(&l, x, index);
+    const Expr *index = shape_body(f, body, to->shape, 0, 0, 0), *value = lower(&l, x, index);
 
     add_store(&sketch, body,
               (Store){.arg = sketch_bind(&sketch, to, NULL, x), .index = index, .value = value});

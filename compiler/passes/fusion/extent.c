@@ -179,17 +179,25 @@ const Expr *sketch_needed(Sketch *sketch, const Node *n, const Expr *index)
     return expr_binary(p, FN_LT, expr_index(p, index, live->dtype), live);
 }
 
+int64_t output_run(const Fusion *f, const Node *output)
+{
+    const Demand *d = demand_of(f->demands, output);
+
+    if (!node_output_count(output))
+        return 0;
+    return d ? gcd64(reach_unit(d->reaches), d->period) : 1;
+}
+
 const Expr *output_guard(Lowering *l, const Node *output, const Expr *index)
 {
     Fusion *f = l->fusion;
     ExprPool *p = &f->exprs;
-    const Demand *d = demand_of(f->demands, output);
+    const int64_t run = output_run(f, output);
 
-    if (!node_output_count(output))
+    if (!run)
         return NULL;
 
-    /* One condition serves all the elements of a run that no count can end in. */
-    const int64_t run = d ? gcd64(reach_unit(d->reaches), d->period) : 1;
+    /* One condition serves all the elements of a run. */
     const Expr *first = index_affine(p, index_div(p, index, run), run, 0);
     return expr_binary(p, FN_LT, expr_index(p, first, DT_I64), lower(l, output->inputs[1], index));
 }

@@ -283,6 +283,9 @@ const Expr *sketch_needed(Sketch *sketch, const Node *n, const Expr *index);
 /* Whether a root stores that element; NULL if it stores all. */
 const Expr *output_guard(Lowering *l, const Node *output, const Expr *index);
 
+/* The length of the runs of a live output that its count cannot end within; 0 for other nodes. */
+int64_t output_run(const Fusion *f, const Node *output);
+
 /* chunk * lanes + lane, over `count` elements. */
 const Expr *chunked_index(ExprPool *p, int64_t count, int lanes);
 
