@@ -44,7 +44,7 @@ ENVIRONMENT = {
     **os.environ,
     **QUICK,
     "INGOT": str(INGOT),
-    "PYTHONPATH": str(ROOT / "runtime/python"),
+    "PYTHONPATH": f"{ROOT}/runtime/python:{os.environ.get('PYTHONPATH', '')}".rstrip(":"),
 }
 
 
