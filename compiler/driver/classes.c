@@ -443,7 +443,11 @@ void classes_add(Arena *a, Evaluation *e, const Target *target, DType storage, i
                   : (int)fmin(MAX_CLASSES, fmax(2, c.rates.kernels / class_price(&c, g, entry)));
         const int found = sizing.asked.count ? grant(&c, chosen, most)
                                              : choose(&c, chosen, most, count ? 0 : LEAST_GAIN);
-        qsort(chosen, (size_t)found, sizeof *chosen, cheapest_first);
+
+        /* Classes that were asked for were not chosen by rank, which may put one ahead of another
+         * that it contains. */
+        qsort(chosen, (size_t)found, sizeof *chosen,
+              sizing.asked.count ? least_work_first : cheapest_first);
         chosen[found] = whole_entry(&c);
         for (int i = 0; i <= found; i++) {
             if (i < found)

@@ -11,7 +11,7 @@ import transformers
 
 import ingot
 from folders import DECODER, VOCABULARY, defines, reference, tiny
-from harness import QUICK, ROOT, execute
+from harness import MODELS, QUICK, ROOT, execute
 from ingot.serve.engine import Engine, Request, Sampling
 from ingot.serve.pages import Pages
 from models.test_families import FAMILIES
@@ -195,6 +195,14 @@ def test_the_entry_refuses(program, change, message):
     with pytest.raises(ingot.Fault, match=message):
         model.step(**inputs | change)
     assert model.step(**inputs)[-1] == 1
+
+
+def test_a_step_runs_the_smallest_class_that_has_room(compiler):
+    """The layers, which are most of the work, have both dims along their outermost axis."""
+    flags = ("-DSERVE=true", "-DLAYERS=2", "-DVOCAB=512", "--dtype=bf16", "--target=cuda")
+    step, _ = compiler.plan(MODELS / "llama.ingot", *flags, "--arch=sm_90a")["entries"]
+    tokens = [each["bounds"]["TOKENS"] for each in step["classes"]]
+    assert tokens[:2] == [1, 4] and tokens == sorted(tokens)
 
 
 def test_the_least_recently_used_pages_go_first():
