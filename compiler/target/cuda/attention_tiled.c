@@ -91,10 +91,11 @@ static double cost_us(const Machine *m, const Kernel *k, Choice c)
     const double crowding = crowds ? 1 + fit->crowding * share : 1;
 
     const double time = (load > 1 ? load : fit->lone_block) * steps * step * crowding;
+    const double reading =
+        attention_reading_us(m, at) * (attention_is_paged(at) ? fit->paged_reading : 1);
 
     return (crowds ? fit->crowded_launch_us : fit->launch_us) +
-           ceil(load / resident) * fit->wave_us + fit->step_us * steps +
-           fmax(time, attention_reading_us(m, at));
+           ceil(load / resident) * fit->wave_us + fit->step_us * steps + fmax(time, reading);
 }
 
 static void offer(Arena *a, const Machine *m, const Kernel *k, Choice c, SolutionList *list)

@@ -110,9 +110,10 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
     const double time = seen < most ? fmax(longest, load * usual) : ceil(load) * longest;
     /* Resident blocks take their tiles in a fixed order, whatever the sequences' lengths are. */
     const double waste = c.resident && at->length && at->batch > 1 ? fit->imbalance : 1;
+    const double reading =
+        attention_reading_us(m, at) * (attention_is_paged(at) ? fit->paged_reading : 1);
 
-    return fit->launch_us + (at->length ? fit->length_us : 0) +
-           waste * fmax(time, attention_reading_us(m, at));
+    return fit->launch_us + (at->length ? fit->length_us : 0) + waste * fmax(time, reading);
 }
 
 /* The kv heads whose keys and values fit in L2 together: a number that divides them all. */
