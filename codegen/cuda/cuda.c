@@ -168,11 +168,14 @@ static void emit_layer(Writer *w, const char *name, const Operand *x)
 /* Which map holds the batch's matrix of `b`, and where along the third axis. */
 static void emit_b_layer(Writer *w, const Kernel *k)
 {
-    const Operand *b = &k->product.b;
+    const Product *p = &k->product;
     const Split *split = kernel_split(k);
 
     if (!split) {
-        emit_layer(w, "b", b);
+        if (p->layout.bits)
+            emit_scalar(w, k, "int b_layer(Index batch)", p->b_matrix, NULL);
+        else
+            emit_layer(w, "b", &p->b);
         emit_line(w, "INGOT_DEVICE const TensorMap *b_map(Index) const { return map_b; }");
         return;
     }
@@ -180,7 +183,9 @@ static void emit_b_layer(Writer *w, const Kernel *k)
     emit_flag(w, "b_layered", true);
     open_b_member(w, k, 1, "int b_layer(Index batch)");
     emit_line(w, "return slot / 2 * %" PRId64 ";",
-              k->args.items[b->arg].count / split->matrices / operand_batch_unit(b));
+              p->layout.bits
+                  ? 1
+                  : k->args.items[p->b.arg].count / split->matrices / operand_batch_unit(&p->b));
     emit_close(w, "");
     open_b_member(w, k, 1, "const TensorMap *b_map(Index batch)");
     emit_line(w, "return slot & 1 ? map_cold : map_b;");
@@ -207,7 +212,7 @@ static void emit_boxes(Writer *w, const Kernel *k, const Solution *s)
     }
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
-    if (s->maps.count > 1 && !k->product.layout.bits)
+    if (s->maps.count > 1)
         emit_b_layer(w, k);
 }
 

@@ -3,6 +3,7 @@
 #include "state.h"
 
 #include <cstring>
+#include <utility>
 
 namespace machine
 {
@@ -86,6 +87,17 @@ void cp_async(uint32_t to, const void *from, int bytes, bool valid)
     note_write(*self->block, place, bytes, nullptr);
     self->copies.open.push_back(
         [=] { valid ? std::memcpy(place, from, bytes) : std::memset(place, 0, bytes); });
+}
+
+void cp_async_arrive(uint32_t barrier)
+{
+    Mbarrier &b = barrier_at(barrier);
+    b.inbound.push_back([copies = std::exchange(self->copies.open, {}), &b] {
+        for (const Action &land : copies)
+            land();
+        update(b, 1, 0);
+    });
+    wake(b.sleepers);
 }
 
 void cp_async_commit()

@@ -70,8 +70,8 @@ def multiplied(plan):
             for family in ["gemm_wgmma", "gemm_persistent"]
         ),
         pytest.param("e4m3", 128, None, "gemm_persistent", marks=SLOW),
-        pytest.param("e4m3", 128, None, "gemv_wgmma", marks=SLOW),
-        pytest.param("i8", 0, None, "gemv_wgmma", marks=SLOW),
+        pytest.param("e4m3", 128, None, "gemv_tiled", marks=SLOW),
+        pytest.param("i8", 0, None, "gemv_tiled", marks=SLOW),
     ],
 )
 def test_scales(device, kind, group, scale, family, request):

@@ -50,20 +50,25 @@ CASES = {
     "e4m3 routed": Case("", 3, 40, 96, "f16", bits=8, e4m3=True, experts=4, arch="sm_80"),
     "e4m3 f32": Case("", 2, 33, 200, "f32", bits=8, group=20, e4m3=True),
 }
-DOZENS = {  # for gemv_wgmma
-    "ring wraps": Case("tile_n=192 split=3", 60, 136, 4000, bits=4, group=128),
-    "zeros": Case("split=1", 48, 70, 1120, "f16", bits=4, group=32, zeros=True),
-    "odd zeros": Case("split=2", 16, 64, 768, bits=4, group=96, zeros=True, odd_zeros=True),
+DOZENS = {  # for gemv_tiled
+    "ring wraps": Case("wgmma=1 tile_n=192 split=2", 60, 136, 4000, bits=4, group=128),
+    "mma ring wraps": Case("wgmma=0 warps_k=4 split=1", 13, 4300, 2600, bits=4, group=128),
+    "mma split": Case("wgmma=0 warps_k=2 split=4", 24, 1100, 1100, "f16", bits=4, group=256),
+    "zeros": Case("wgmma=1 warps_k=4", 48, 70, 1120, "f16", bits=4, group=32, zeros=True),
+    "odd zeros": Case("wgmma=0 split=2", 16, 64, 768, bits=4, group=96, zeros=True, odd_zeros=True),
     "odd zeros f16": Case(
         "split=1", 11, 33, 300, "f16", bits=4, group=16, zeros=True, odd_zeros=True
     ),
-    "paced": Case("tile_n=256 window=1", 17, 250, 1100, bits=4, group=512),
-    "int8 rows": Case("split=4", 64, 90, 1000, bits=8),
-    "int8 zeros": Case("split=1", 9, 40, 400, bits=8, group=64, zeros=True, odd_zeros=True),
-    "int8 zeros f16": Case("split=1", 100, 40, 96, "f16", bits=8, group=48, zeros=True),
-    "int2": Case("split=2", 20, 33, 1216, bits=2, group=64, zeros=True),
+    "long groups": Case("wgmma=1 tile_n=256", 17, 250, 1100, bits=4, group=512),
+    "int8 rows": Case("wgmma=1 split=4", 64, 90, 1000, bits=8),
+    "mma int8 rows": Case("wgmma=0 split=8", 20, 90, 1000, bits=8),
+    "int8 zeros": Case("wgmma=0", 9, 40, 400, bits=8, group=16, zeros=True, odd_zeros=True),
+    "int8 zeros f16": Case("wgmma=1", 100, 40, 96, "f16", bits=8, group=48, zeros=True),
+    "int2": Case("wgmma=0 split=2", 20, 33, 1216, bits=2, group=64, zeros=True),
     "int2 f16": Case("tile_m=8", 8, 33, 640, "f16", bits=2, group=16, x="f16"),
-    "e4m3": Case("split=2", 32, 50, 400, bits=8, group=128, e4m3=True),
+    "int2 bf16": Case("wgmma=1", 16, 33, 640, bits=2, group=32),
+    "e4m3": Case("wgmma=1 split=2", 32, 50, 400, bits=8, group=128, e4m3=True),
+    "mma e4m3": Case("wgmma=0", 32, 50, 400, "f16", bits=8, group=128, e4m3=True),
     "routed": Case("early=0", 60, 72, 512, "f16", bits=4, group=128, experts=3),
 }
 
@@ -160,10 +165,10 @@ def slow_but(names, *quick):
 
 @pytest.mark.parametrize("name", slow_but(DOZENS, "ring wraps", "odd zeros"))
 def test_dozens_of_rows(device, name):
-    check(device, DOZENS[name], "gemv_wgmma " + DOZENS[name].solution, 1)
+    check(device, DOZENS[name], "gemv_tiled " + DOZENS[name].solution, 1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["paced", "zeros", "int8 rows"])
+@pytest.mark.parametrize("name", ["long groups", "zeros", "int8 rows"])
 def test_more_solutions_for_dozens_of_rows(device, name):
-    check(device, DOZENS[name], "gemv_wgmma", 12)
+    check(device, DOZENS[name], "gemv_tiled", 12)

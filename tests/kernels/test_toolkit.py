@@ -50,7 +50,7 @@ PROBLEMS = {
         fn step(t, h) { return tanh(linear(weights.g, h, 256) + x[t]), softmax(h) }
         return loop(300, step, [x[0]])
     }""",
-    "gemv_wgmma": """entry f(x: f16[32, 512]) -> (y) {
+    "gemv_tiled": """entry f(x: f16[32, 512]) -> (y) {
         return affine(x, quantize(param(weights.w, [1024, 512]), bits = 4, group = 128))
     }""",
     "gemv": PRODUCT % 1,

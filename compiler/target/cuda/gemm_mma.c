@@ -8,7 +8,7 @@
 
 #include <math.h>
 
-enum { ROW_BYTES = 128, MAX_STAGES = 8, MAX_SPLIT = 8 };
+enum { ROW_BYTES = 128, MAX_STAGES = 8, MAX_SPLIT = 8, FEW_ROWS = 64 };
 
 typedef struct {
     int m, n, warps_m, warps_n, warps_k;
@@ -95,10 +95,12 @@ static double mma_cost(const Machine *m, const Kernel *k, const MmaTile *t, cons
     const double waiting = (double)ceil_div(blocks, resident) *
                            (fit->wave_us + (split > 1 ? fit->split_us : 0) +
                             slabs * fmax(fit->slab_us, fit->ring_us / (stages - 1)));
-    /* Over a long stream, such as a vocabulary's, its short pieces of rows draw slowly. */
-    const double at_peak = bytes / m->bytes_per_us;
+    /* Threads' copies draw on memory more slowly than the copy engine's, so an uneven load shows.
+     */
+    const double drawn = (double)(blocks * t->n * ROW_BYTES) * slabs;
+    const bool draws = product_weights_are_early(k) && !p->layout.bits && p->m <= FEW_ROWS;
     const double streaming =
-        at_peak + (p->m == 1 ? fit->long_stream_lag * fmax(at_peak - fit->long_stream_us, 0) : 0);
+        fmax(bytes / m->bytes_per_us, draws ? drawn / fit->drawn_bytes_per_us : 0);
 
     return fit->launch_us + fmax(fmax(busy, waiting), streaming) + fit->lag * fmin(busy, waiting);
 }

@@ -64,7 +64,7 @@ static bool is_light(const TmaProblem *p, const Choice *c)
     const int sets = 1 + product_promotes(p->product) + product_has_slab_scales(p->product);
     const int sums = (c->swapped ? c->m : c->n) / 2 * sets;
 
-    return items(c) <= 2 && sums + items(c) * each <= LIGHT_REGISTERS && c->n <= 96;
+    return items(c) <= 2 && sums + items(c) * each <= LIGHT_REGISTERS && (c->swapped || c->n <= 96);
 }
 
 static int stage_bytes(const Choice *c)

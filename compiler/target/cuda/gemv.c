@@ -168,8 +168,10 @@ static double cost_us(const Machine *m, const Product *p, Choice c)
 
     /* One block on each processor does not always keep memory busy for long. */
     const double lone = load > 1 ? 0 : fit->lone_block_lag * fmax(stream - fit->long_stream_us, 0);
+    /* Two tiles of tokens that crowd the ring out of its slot. */
+    const double crowded = c.bulk && p->m > 8 && !takes_slot(m, p, c) ? fit->crowded_us : 0;
 
-    return lone + fit->launch_us + fit->block_us * load + activations +
+    return lone + crowded + fit->launch_us + fit->block_us * load + activations +
            fmax(stream - early, arithmetic) + fit->arithmetic_lag * arithmetic +
            (c.warps == 8 ? 0 : fit->few_warps_us);
 }

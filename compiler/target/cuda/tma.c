@@ -182,6 +182,24 @@ void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows
     solution_set(a, s, "joined_taps", joined_taps(p));
 }
 
+void tma_add_codes_map(Arena *a, Solution *s, const Kernel *k, int rows)
+{
+    const Product *p = &k->product;
+    const Arg *codes = &k->args.items[p->layout.codes];
+    const int bytes = dtype_bytes(codes->dtype);
+    const int64_t row = p->k * p->layout.bits / 8;
+    const TensorMap map = {.name = "map_b",
+                           .arg = p->layout.codes,
+                           .rank = 3,
+                           .dims = {row / bytes, p->n, codes->count * bytes / (p->n * row)},
+                           .stride_bytes = {0, row, p->n * row},
+                           .box = {TMA_ROW_BYTES / bytes, rows, 1},
+                           .steps = {1, 1, 1},
+                           .swizzle_bytes = TMA_ROW_BYTES};
+
+    list_push(a, &s->maps, map);
+}
+
 bool tma_permute_b(Solution *s)
 {
     TensorMap *map = &s->maps.items[1];

@@ -25,6 +25,9 @@ bool tma_windows_are_narrow(const Product *p);
 /* Adds `map_a`, and `map_b` unless it is quantized, for boxes of so many rows. */
 void tma_add_maps(Arena *a, Solution *s, const Kernel *k, int a_rows, int b_rows);
 
+/* Adds `map_b` for a quantized weight: [bytes of codes, rows, matrices]. */
+void tma_add_codes_map(Arena *a, Solution *s, const Kernel *k, int rows);
+
 /* A convolution's input as [channels, x, y, images], or with z after y, in boxes of a slab of
  * a patch. One spatial axis is an image of height 1. */
 TensorMap tma_image_map(const Product *p, int width, int height);

@@ -70,6 +70,7 @@ void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int expected_bytes);
 void mbarrier_wait(uint32_t barrier, int parity);
 void cp_async(uint32_t to, const void *from, int bytes, bool valid);
+void cp_async_arrive(uint32_t barrier);
 void cp_async_commit();
 void cp_async_wait(int pending);
 void store_async(uint32_t remote, const void *value, int bytes, uint32_t barrier);

@@ -186,11 +186,6 @@ void cp_async(uint32_t to, const void *from, bool valid = true)
     machine::cp_async(to, from, bytes, valid);
 }
 
-inline void cp_async_ahead(uint32_t to, const void *from, bool valid)
-{
-    cp_async(to, from, valid);
-}
-
 using machine::cp_async_commit;
 template <int pending>
 void cp_async_wait()

@@ -52,6 +52,7 @@ inline void mbarrier_arrive_expect(uint32_t barrier, int bytes)
 {
     machine::mbarrier_arrive(barrier, bytes);
 }
+using machine::cp_async_arrive;
 inline void mbarrier_arrive_remote(uint32_t barrier, int rank)
 {
     mbarrier_arrive(cluster_address(barrier, rank));

@@ -48,6 +48,12 @@ class LatencyTile
     static constexpr int barriers_at = sums_end > ring_bytes ? sums_end : ring_bytes;
     static constexpr int table_at = barriers_at + 16 * (K::stages + 1);
 
+    // Weights that would flood L2 pass through it, and only their first slabs come early.
+    static constexpr int64_t weight_bytes =
+        int64_t(K::batches) * K::n * Slabs<K>::count * SLAB_ROW_BYTES;
+    static constexpr bool streams = weight_bytes > 30 << 20;
+    static constexpr int early_slabs = streams ? slabs * int64_t(16 << 20) / weight_bytes : slabs;
+
     static_assert(groups <= 2 && own_rows % 8 == 0 && K::tile_m / K::multicast % 8 == 0);
 
     const K &k;
@@ -70,7 +76,8 @@ class LatencyTile
     {
         const int stage = i % K::stages;
         mbarrier_arrive_expect(full(stage), stage_bytes);
-        box.load(slot(stage) + a_bytes, full(stage), part * slabs + i);
+        box.template load<streams && K::m <= K::tile_m ? EVICT_FIRST : EVICT_NORMAL>(
+            slot(stage) + a_bytes, full(stage), part * slabs + i);
     }
 
     template <class Box>
@@ -91,7 +98,7 @@ class LatencyTile
         for (int i = 0; i < K::stages; i++)
             load_b(box, i);
 #pragma unroll 1
-        for (int i = K::stages; K::b_early && i < slabs; i++)
+        for (int i = K::stages; K::b_early && i < early_slabs; i++)
             box.prefetch(part * slabs + i);
     }
 

@@ -128,11 +128,6 @@ struct Place {
     }
 };
 
-template <int count>
-struct alignas(count >= 4 ? 16 : 4 * count) Words {
-    uint32_t at[count];
-};
-
 // With tensor cores. The weights are the instruction's 16 rows and the activations its 8 columns.
 // Codes that cannot be summed in runs are scaled one by one.
 template <class K>
@@ -201,10 +196,12 @@ struct TensorSums {
     // of the activations to take away.
     INGOT_DEVICE void end_run(const Scales<K> &scales, int first_row, int group)
     {
+        constexpr float unit = code_unit<K, Element>;
 #pragma unroll
         for (int i = 0; i < K::tile_rows / 8; i++) {
             const RowScales<K> row = scales.of_row(first_row + 8 * i + lane / 4);
-            const float scale = row.scales[group], shift = row.zero(group) - middle_code<K::bits>;
+            const float scale = row.scales[group] * (1 / unit);
+            const float shift = (row.zero(group) - middle_code<K::bits>)*unit;
 #pragma unroll
             for (int j = 0; j < 2 * token_tiles; j++) {
                 const int t = j / 2, e = i % 2 * 2 + j % 2;

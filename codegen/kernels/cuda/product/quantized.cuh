@@ -5,6 +5,12 @@
 
 #include "ptx.cuh"
 
+// The pairs of activations that meet one word of codes.
+template <int count>
+struct alignas(count >= 4 ? 16 : 4 * count) Words {
+    uint32_t at[count];
+};
+
 // The zero point of weights that state none.
 template <int bits>
 constexpr int middle_code = 1 << (bits - 1);
@@ -15,32 +21,6 @@ INGOT_DEVICE float code_value(uint32_t word, int i)
 {
     const uint32_t code = word >> (i / 2 * bits + i % 2 * 16) & ((1u << bits) - 1);
     return __uint_as_float(code | 0x4b000000u) - 8388608.f;
-}
-
-// Codes 2i and 2i + 1 less the middle code, exactly, as a pair of T. `i` should be a constant.
-//
-// A code stays where it lies in the mantissa, under the exponent that gives its lowest bit the
-// value 1, so one shift serves as many pairs as a mantissa holds.
-template <class T, int bits>
-INGOT_DEVICE uint32_t centered_pair(uint32_t word, int i)
-{
-    constexpr int mantissa = is_same<T, f16> ? 10 : 7, bias = is_same<T, f16> ? 15 : 127;
-    constexpr uint32_t both = 0x10001;
-    constexpr int and_or = (0xf0 & 0xcc) | 0xaa, not_and_or = (0x0f & 0xcc) | 0xaa;
-
-    if constexpr (bits > mantissa) {
-        // The low seven bits make 128 + low. The eighth, inverted, raises a 128 to 256.
-        constexpr uint32_t base = ((bias + mantissa) << mantissa) * both;
-        const uint32_t codes = word >> i * bits;
-        return sub2<T>(lop3<and_or>(codes, 0x7f * both, base),
-                       lop3<not_and_or>(codes, 0x80 * both, base));
-    } else {
-        const int place = i % (mantissa / bits) * bits;
-        const uint32_t base = ((bias + mantissa - place) << mantissa) * both;
-        const uint32_t mask = (((1u << bits) - 1) << place) * both;
-        return sub2<T>(lop3<and_or>(word >> (i * bits - place), mask, base),
-                       base | (middle_code<bits> << place) * both);
-    }
 }
 
 // Only a kernel whose codes are E4M3 has the member.
@@ -58,35 +38,63 @@ constexpr bool has_plain_bytes = false;
 template <class K>
 constexpr bool has_plain_bytes<K, decltype(K::plain_bytes)> = true;
 
-// The shift of a word that makes its next pair of codes the first.
-template <class K>
-constexpr int pair_step = has_plain_bytes<K> ? 16 : K::bits;
-
-// A word of the kernel's codes, in the form that all others have.
+// A word of the kernel's integer codes, in the form that all others have.
 template <class K>
 INGOT_DEVICE uint32_t packed_word(uint32_t word)
 {
-    if constexpr (has_plain_bytes<K>)
-        return prmt(word, 0, 0x3120) ^ (has_e4m3<K> ? 0 : 0x80808080);
-    return word;
+    return has_plain_bytes<K> ? prmt(word, 0, 0x3120) ^ 0x80808080 : word;
 }
 
-// What codes 2i and 2i + 1 stand for when there is no zero point, exactly, as a pair of T.
-//
-// E4M3's fields, set into those of T, make a number that is too small by the difference of the
-// exponents' biases. That holds for subnormal numbers too.
+// Codes become 16-bit floats without a conversion. Alone in the low bits of one, a whole number is
+// that multiple of the least subnormal, and E4M3's fields are as much too small as the exponents'
+// biases differ. A power of two makes up for it, but for integers none is quite large enough: they
+// come out in units of `code_unit`.
+template <class T>
+constexpr int mantissa_bits = is_same<T, f16> ? 10 : 7;
+template <class T>
+constexpr int exponent_bias = is_same<T, f16> ? 15 : 127;
+template <class K, class T>
+constexpr float code_unit = has_e4m3<K> ? 1 : 2.f / (1 << mantissa_bits<T>);
+
+template <class T>
+INGOT_DEVICE constexpr uint32_t pair_of_powers(int exponent)
+{
+    return ((exponent_bias<T> + exponent) << mantissa_bits<T>)*0x10001;
+}
+
+// For prmt(): 8-bit codes 2i and 2i + 1, each widened with zeros or with its sign.
+template <class K>
+INGOT_DEVICE constexpr uint32_t byte_pair(int i, bool signs)
+{
+    const uint32_t bytes = has_plain_bytes<K> ? 0x100 + 0x202 * i : 0x200 + 0x101 * i;
+    return bytes | (signs ? 0x8080 | bytes << 4 : 0x4040);
+}
+
+// Integer codes 2i and 2i + 1 plus `offsets`, in units. Unless they are bytes, `i` should be a
+// constant.
+template <class K, class T>
+INGOT_DEVICE uint32_t integer_pair(uint32_t word, int i, uint32_t offsets)
+{
+    const int place = i % ((mantissa_bits<T> + 1) / K::bits) * K::bits;
+    const uint32_t codes =
+        K::bits == 8
+            ? prmt(has_plain_bytes<K> ? word ^ 0x80808080 : word, 0, byte_pair<K>(i, false))
+            : word >> (i * K::bits - place) & (((1 << K::bits) - 1) << place) * 0x10001;
+    return fma2<T>(codes, pair_of_powers<T>(exponent_bias<T> - place), offsets);
+}
+
+// What codes 2i and 2i + 1 stand for when there is no zero point, exactly, in units.
 template <class K, class T>
 INGOT_DEVICE uint32_t code_pair(uint32_t word, int i)
 {
-    word = packed_word<K>(word);
     if constexpr (has_e4m3<K>) {
-        constexpr int mantissa = is_same<T, f16> ? 10 : 7, bias = is_same<T, f16> ? 15 : 127;
-        constexpr uint32_t both = 0x10001;
-        const uint32_t tops = word << (8 - 8 * i);
-        return mul2<T>((tops & 0x8000 * both) | (tops & 0x7f00 * both) >> (11 - mantissa),
-                       ((2 * bias - 7) << mantissa) * both);
+        constexpr int shift = mantissa_bits<T> - 3;
+        const uint32_t fields = prmt(word, 0, byte_pair<K>(i, true)) << shift;
+        return mul2<T>(fields & (0x8000u | 0x7f << shift) * 0x10001,
+                       pair_of_powers<T>(exponent_bias<T> - 7));
     } else {
-        return centered_pair<T, K::bits>(word, i);
+        constexpr uint32_t less_middle = pair_of_powers<T>(K::bits - mantissa_bits<T>) | 0x80008000;
+        return integer_pair<K, T>(word, i, less_middle);
     }
 }
 
@@ -134,8 +142,7 @@ struct RowScales {
 template <class K>
 struct GroupDecoder {
     using T = typename K::Element;
-    static constexpr int mantissa = is_same<T, f16> ? 10 : 7;
-    static constexpr bool in_mantissa = K::bits <= mantissa;
+    static constexpr float unit = code_unit<K, T>;
 
     float scale;
     uint32_t whole, rest, factor;
@@ -146,7 +153,6 @@ struct GroupDecoder {
     {
         if constexpr (K::has_zeros) {
             constexpr float rounder = 1 << 23, top = (1 << K::bits) - 1;
-            constexpr float origin = in_mantissa ? 1 << mantissa : -middle_code<K::bits>;
             const float zero = row.zeros[group];
             const float nearest = fminf(fmaxf(zero, 0), top) + rounder - rounder;
             float left = nearest - zero, shrink = 1;
@@ -156,9 +162,11 @@ struct GroupDecoder {
                 shrink = __uint_as_float(0x7f000000 - power);
                 scale *= __uint_as_float(power);
             }
-            whole = pack2<T>(origin + nearest, origin + nearest);
+            whole = pack2<T>(-unit * nearest, -unit * nearest);
             rest = pack2<T>(left * shrink, left * shrink);
-            factor = pack2<T>(shrink, shrink);
+            factor = pack2<T>(shrink / unit, shrink / unit);
+        } else {
+            scale *= 1 / unit;
         }
     }
 
@@ -166,20 +174,8 @@ struct GroupDecoder {
     INGOT_DEVICE uint32_t pair(uint32_t word, int i) const
     {
         if constexpr (K::has_zeros)
-            return fma2<T>(sub2<T>(counted(word, i), whole), factor, rest);
+            return fma2<T>(integer_pair<K, T>(word, i, whole), factor, rest);
         else
             return code_pair<K, T>(word, i);
-    }
-
-  private:
-    // The codes, plus `origin`.
-    INGOT_DEVICE static uint32_t counted(uint32_t word, int i)
-    {
-        constexpr uint32_t both = 0x10001, base = is_same<T, f16> ? 0x6400 : 0x4300;
-        if constexpr (in_mantissa)
-            return lop3<(0xf0 & 0xcc) | 0xaa>(word >> i * K::bits, ((1 << K::bits) - 1) * both,
-                                              base * both);
-        else
-            return centered_pair<T, K::bits>(word, i);
     }
 };

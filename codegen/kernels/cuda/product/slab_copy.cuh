@@ -101,7 +101,7 @@ struct PackedSlab {
                     const int i = 8 * chunk + lane, within = i % per_word;
                     const uint32_t word = words[i / per_word];
                     const float2 pair = unpack2<f16>(code_pair<K, f16>(word, within / 2));
-                    const float centered = i % 2 ? pair.y : pair.x;
+                    const float centered = (i % 2 ? pair.y : pair.x) * (1 / code_unit<K, f16>);
                     weights[lane] = one_group
                                         ? (K::has_zeros ? centered + shift : centered) * factors.x
                                         : row.weight(word, column + i - within, within);

@@ -271,15 +271,6 @@ INGOT_DEVICE void cp_async(uint32_t to, const void *from, bool valid = true)
                      : "memory");
 }
 
-// The same for 16 bytes, which also brings the 256 around them into L2. Memory is slow to give
-// less.
-INGOT_DEVICE void cp_async_ahead(uint32_t to, const void *from, bool valid)
-{
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
-}
-
 INGOT_DEVICE void cp_async_commit()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");

@@ -112,6 +112,12 @@ INGOT_DEVICE void mbarrier_arrive_expect(uint32_t barrier, int bytes)
                  : "memory");
 }
 
+// Arrives once this thread's earlier cp_async() copies have landed.
+INGOT_DEVICE void cp_async_arrive(uint32_t barrier)
+{
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Arrives at this barrier's counterpart in block `rank`. It publishes no writes to that block.
 INGOT_DEVICE void mbarrier_arrive_remote(uint32_t barrier, int rank)
 {
