@@ -1,8 +1,9 @@
 /* Choosing size classes.
  *
  * A call pays for its class's room on the inner axes. On the outermost, kernels skip what is dead,
- * but their tiles were chosen for the bound. So classes are added, from a ladder of sizes, in the
- * order of what they save over a sample of calls, for as long as that is worth their kernels. */
+ * but one choice of tiles has to serve all the class's calls. So classes are added, from a ladder
+ * of sizes, in the order of what they save over a sample of calls, for as long as that is worth
+ * their kernels. Each is then told which calls it runs. */
 #include "driver/classes.h"
 
 #include "base/checked.h"
@@ -206,7 +207,7 @@ static double loss_of(const Chooser *c, const Point *class, const Point *call)
     if (!has_room(c, class, call))
         return INFINITY;
 
-    /* However many are skipped, one wave of the tiles that were chosen for the bound remains. */
+    /* However many are skipped, one wave of the class's tiles remains. */
     const double share = outer_size(c, call) / outer_size(c, class);
     const double wave_us = fmin(0.8 * class->work_us, c->rates.wave * c->fixed_us);
     const double work_us = share * class->work_us + (1 - share) * wave_us;
