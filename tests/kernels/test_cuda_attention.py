@@ -200,6 +200,16 @@ def test_every_solution(device, name):
     check(device, CASES[name], "", 12 if name in SLOW_CASES else None)
 
 
+def test_check_allows_for_weights_of_codes_that_vanish_in_f16(device):
+    """The first key has nearly all the weight, and a value of zero."""
+    x = {"q": np.ones((1, 1, 1, 32), np.float32), "k": np.zeros((1, 64, 1, 32), np.uint8)}
+    x["v"] = np.full_like(x["k"], 0x38)
+    x["k"][0, 0], x["v"][0, 0] = 0x38, 0
+    model = source(Case("", 1, 64, 32, codes="kv", scale=0.625), x)
+    _, tuning = next(tunings(device, model, "--dtype=bf16", words=RING))
+    device.check(model, "--dtype=bf16", "--tuning", tuning, inputs=x)
+
+
 def test_a_servers_step_streams_its_cache_and_skips_absent_prompts(compiler):
     model = """dim N <= 256
     entry f(q: bf16[N, 32, 128], k: cache_dtype[1, 64, 8, 16, 128], position: i32[256],

@@ -15,6 +15,7 @@ typedef struct {
     DType operand_type; /* that they may round their operands to */
     int reach;          /* a convolution's cpu_error_reach */
     int64_t e4m3_terms; /* that tensor cores sum in 14 bits, or 0 */
+    bool f16_range;     /* attention's probabilities may be f16, whatever that type is */
 } Method;
 
 /* evaluate_node, for values with that plane. */

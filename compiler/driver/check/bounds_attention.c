@@ -92,7 +92,8 @@ static void bound_query(const Attending *a, int64_t query, double *weights)
             continue;
 
         const double shift = weight * weight_error(a, query, at, key);
-        const double rounding = weight * common + bounds_underflow(held);
+        const double rounding =
+            weight * common + bounds_underflow(b->method.f16_range ? DT_F16 : held);
         for (int64_t i = 0; i < size; i++) {
             const double v = b->in[ATTENTION_V][first + i].f;
             const double term = shift * fabs(v - out[i].f) + rounding * fabs(v) +

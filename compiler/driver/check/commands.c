@@ -127,7 +127,10 @@ static bool step_with_bounds(void *context, const Node *n, const Scalar *const *
 {
     const Kernel *k = ((const Step *)context)->command->kernel;
     const bool tf32 = kernel_takes_tf32(k); /* which has the digits of f16 */
-    Method method = {tf32 ? DT_F16 : kernel_operand_type(k), cpu_error_reach(k->solutions[0]), 0};
+    Method method = {.operand_type = tf32 ? DT_F16 : kernel_operand_type(k),
+                     .reach = cpu_error_reach(k->solutions[0]),
+                     .f16_range = k->kind == KERNEL_ATTENTION && k->attention.v.format.code &&
+                                  dtype_is_half(k->attention.dtype)};
 
     if (k->kind == KERNEL_PRODUCT && k->product.a.format.code == CODE_E4M3)
         method.e4m3_terms = product_promotes(&k->product) ? SCALE_GROUP : k->product.k;
