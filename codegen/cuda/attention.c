@@ -21,15 +21,15 @@ static void emit_layer(Writer *w, const Attention *t, const char *name, const Op
     emit_close(w, "");
 }
 
-static void emit_score(Writer *w, const Kernel *k)
+/* What only moves a score needs no more accuracy than the weights that it becomes. */
+static void emit_term(Writer *w, const Kernel *k, const char *signature, const Expr *x,
+                      const char *otherwise)
 {
-    const Expr *score = k->attention.score;
-    Printer p = cuda_open_member(
-        w, k, 1, "float score(Index batch, Index head, Index row, Index chunk, const float *acc)");
+    Printer p = cuda_open_member(w, k, 1, signature);
 
     p.approximate = p.exponent =
         dtype_is_half(k->attention.dtype) && cuda_is_smooth(w->arena, k, &k->attention.epilogue);
-    emit_line(w, "return %s;", score ? print_uniform(&p, score) : "acc[0]");
+    emit_line(w, "return %s;", x ? print_uniform(&p, x) : otherwise);
     emit_close(w, "");
 }
 
@@ -84,8 +84,10 @@ void cuda_emit_attention(Writer *w, const Kernel *k, const Solution *s)
     }
     emit_scalar(w, k, "bool mask(Index batch, Index head, Index row, Index chunk)", t->mask,
                 "true");
-    emit_scalar(w, k, "float bias(Index batch, Index head, Index row, Index chunk)", t->bias, "0");
-    emit_score(w, k);
+    emit_term(w, k, "float bias(Index batch, Index head, Index row, Index chunk)", t->bias, "0");
+    emit_term(w, k,
+              "float score(Index batch, Index head, Index row, Index chunk, const float *acc)",
+              t->score, "acc[0]");
     emit_scalar(w, k, "int length(Index batch)", t->length, "keys");
     emit_scalar(w, k, "int offset(Index batch)", t->offset, "keys");
     emit_scalar(w, k, "int first(Index batch, Index row)", t->first, "0");

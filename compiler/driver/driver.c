@@ -227,7 +227,8 @@ void driver_plan(Compilation *c)
 
     c->program = passes_run(c->graph, &passes);
 
-    const bool strict = c->graph->indices_guard || c->graph->narrowed || c->program->strict;
+    const bool strict =
+        c->graph->indices_guard || c->graph->narrowed || c->graph->unchecked || c->program->strict;
     const PlanOptions plan = {
         .memory_limit = o->memory_limit,
         .guard = o->guard,

@@ -313,6 +313,7 @@ typedef struct {
     NodeList roots;
     bool indices_guard; /* a write to a state waits on whether some index is in range */
     bool narrowed;      /* the integers pass changed it */
+    bool unchecked;     /* a gather lost a check that could not fail */
     int ranks;          /* the processes that run it together; 0 unless it is sharded */
 
     NodeList nodes;      /* those that a root needs, operands first; see graph_collect */

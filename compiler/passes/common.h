@@ -139,6 +139,9 @@ static inline bool takes_strips(const PassOptions *options, int64_t rows)
 /* Whether planning can afford to evaluate it. If not, it is prepared with the weights. */
 bool is_small_constant(Node *n);
 
+/* indices.c */
+Node *without_needless_check(Graph *g, const PassOptions *options, Node *gather);
+
 /* The vector that `x` repeats along all but its last axis, if it is static; else NULL. */
 Node *channel_vector(Graph *g, Node *x);
 

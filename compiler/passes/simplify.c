@@ -1,10 +1,10 @@
-/* Local clean-up: folds single constants, checks constant indices, does a map before a broadcast
- * rather than after, and bounds the operands of a concatenation. */
+/* Local clean-up: folds single constants, checks indices that are known, does a map before a
+ * broadcast rather than after, and bounds the operands of a concatenation. */
 #include "passes/common.h"
 
 #include "graph/evaluate/evaluate.h"
 
-enum { MAX_PARTS = 32, MAX_FOLDED = 1 << 20, LARGE_GATHER = 1 << 20 };
+enum { MAX_PARTS = 32, MAX_FOLDED = 1 << 20 };
 
 /* The least shape that `x` is a broadcast of. */
 static Shape core_shape(const Node *x)
@@ -59,34 +59,16 @@ bool is_small_constant(Node *n)
     return small;
 }
 
-/* A gather's checks keep a kernel from sharing its loads, so a large one is worth looking at. */
-static Node *check_now(Graph *g, Node *n)
-{
-    if (!n->attrs.gather.checked || n->input_count != 2 || n->entry == STATIC ||
-        node_count(n) < LARGE_GATHER || !is_small_constant(n->inputs[1]))
-        return n;
-
-    Arena *scratch = arena_create();
-    const Tensor index = evaluate_constant(scratch, n->inputs[1]);
-    const int64_t size = min64(n->inputs[0]->shape.dims[0], INT32_MAX);
-    bool inside = true;
-
-    for (int64_t i = 0; i < node_count(n->inputs[1]); i++)
-        inside &= (uint64_t)scalar_load(index.dtype, index.data, i).i < (uint64_t)size;
-    arena_free(scratch);
-    return inside ? build_take(g, n->inputs[0], build_cast(g, n->inputs[1], DT_I32)) : n;
-}
-
 static Node *simplify_node(Graph *g, void *context, const Node *old, Node *n)
 {
-    (void)context, (void)old;
+    (void)old;
     if (node_count(n) == 1 && n->op != OP_FILL && is_small_constant(n))
         return build_fill(g, n->dtype, n->shape,
                           scalar_load(n->dtype, evaluate_constant(g->arena, n).data, 0));
     if (n->op == OP_MAP)
         return map_before_broadcast(g, n);
     if (n->op == OP_GATHER)
-        return check_now(g, n);
+        return without_needless_check(g, context, n);
     if (n->op == OP_BROADCAST && n->inputs[0]->op == OP_BROADCAST)
         return build_broadcast(g, n->inputs[0]->inputs[0], n->shape);
     if (n->op == OP_CONCAT && n->entry != STATIC)
@@ -96,6 +78,5 @@ static Node *simplify_node(Graph *g, void *context, const Node *old, Node *n)
 
 void simplify(Graph *g, const PassOptions *options)
 {
-    (void)options;
-    graph_rewrite(g, simplify_node, NULL);
+    graph_rewrite(g, simplify_node, (void *)options);
 }

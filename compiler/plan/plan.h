@@ -39,9 +39,9 @@ typedef struct {
     void *choose_context;
 
     /* NULL, or the plan of the same model if its indices held back no state, bare filters were left
-     * to row kernels, the integers pass did not run, and fusion made none of the choices that ask
-     * leaves_lax_form. Where that changes no weights, weights files know a plan by its lax form, as
-     * tuning files do. */
+     * to row kernels, the integers pass did not run, gathers kept their checks, and fusion made
+     * none of the choices that ask leaves_lax_form. Where that changes no weights, weights files
+     * know a plan by its lax form, as tuning files do. */
     const Plan *lax;
 } PlanOptions;
 

@@ -1,6 +1,7 @@
 """The variations of attention, on every target, against their definitions in NumPy."""
 
 import numpy as np
+import pytest
 
 from harness import relative_error
 
@@ -170,6 +171,24 @@ def test_a_long_mask_gives_a_range_and_a_relative_bias_a_table(target):
     inputs = {"q": q, "k": k, "late": late, "early": early, "padded": padded}
     source, flags = compare(target, inputs, cases, steps)
     assert target.plan(source, *flags)["memory"]["weights"] < LONG * LONG
+
+
+@pytest.mark.slow
+def test_a_gpu_stores_a_bias_that_is_costly_for_each_score(target):
+    q, table, pairs = floats(0, 1, 256, 4, 8), floats(1, 9, 4), floats(2, 4, 256, 9)
+    ids = np.random.default_rng(3).integers(0, 9, (256, 256), np.int32)
+    a, b = floats(4, 4, 256, 1), floats(5, 4, 1, 256)
+    inputs = {"q": q, "table": table, "pairs": pairs, "ids": ids, "a": a, "b": b}
+    picked = np.take_along_axis(pairs, ids[None], 2)
+    for text, bias, is_stored in [
+        ("permute(table[ids], [2, 0, 1])", table[ids].transpose(2, 0, 1), True),
+        ("sin(a - b) * log1p(abs(a * b))", np.sin(a - b) * np.log1p(abs(a * b)), True),
+        ("take_along_axis(pairs, clip(ids, 0, 8)[none], 2) / 3", picked / 3, False),
+    ]:
+        expected = attend(q, q, q, score=lambda s, bias=bias: s + bias)
+        source, flags = compare(target, inputs, {f"attention(q, q, q, bias = {text})": expected})
+        if target.name != "cpu":
+            assert (target.plan(source, *flags)["memory"]["arena"] >= bias.size * 2) == is_stored
 
 
 def test_long_variations_under_a_bound(target):

@@ -5,6 +5,8 @@ enum {
     INLINED_COST = 32,  /* the most instructions worth spending on each score to avoid a load */
     MAX_PAIRWISE = 256, /* nodes that are followed from an operand */
     GATHER_COST = 4,
+    FEW_SCORES = 1 << 18, /* these do not repay a kernel of their own */
+    MAX_STORED = 1 << 27, /* and more would take too much memory */
 };
 
 /* Of queries and keys, in one head. */
@@ -13,14 +15,39 @@ static int64_t pair_count(const Node *attention)
     return attention->shape.dims[1] * attention->inputs[ATTENTION_K]->shape.dims[1];
 }
 
-/* Whether the operand is worth a closer look. A small mask or bias costs little however it comes.
- */
+static bool is_pairwise(int operand)
+{
+    return operand == ATTENTION_MASK || operand == ATTENTION_BIAS || operand >= ATTENTION_TERMS;
+}
+
+/* Whether the operand is worth a closer look. A small mask or bias takes little memory. */
 static bool is_studied(const Node *attention, int operand)
 {
-    return attention->inputs[operand] &&
-           (operand >= ATTENTION_TERMS ||
-            ((operand == ATTENTION_MASK || operand == ATTENTION_BIAS) &&
-             is_long_attention(attention)));
+    return attention->inputs[operand] && is_pairwise(operand) &&
+           (operand >= ATTENTION_TERMS || is_long_attention(attention));
+}
+
+/* Whether a GPU is better off if it stores so many elements than if attention computes them. Its
+ * few warps hide no latency, so there they take several times as long as in a map. */
+static bool may_store(const Fusion *f, const Node *n)
+{
+    return f->options->target.kind == TARGET_CUDA && n->entry != STATIC &&
+           node_count(n) >= FEW_SCORES && node_count(n) <= MAX_STORED;
+}
+
+/* For one element. A check is a branch, so the loads of one score would wait for those of the last.
+ */
+static int own_cost(const Fusion *f, const Node *n, int64_t pairs)
+{
+    if (n->op != OP_GATHER)
+        return n->op == OP_MAP ? fns[n->attrs.fn].cost : 0;
+    for (int i = 1; n->attrs.gather.checked && may_store(f, n) && i < n->input_count; i++) {
+        const Node *index = without_views(n->inputs[i]);
+
+        if (node_count(index) >= pairs && index->op != OP_IOTA && leaves_lax_form(f))
+            return INLINED_COST + 1;
+    }
+    return GATHER_COST;
 }
 
 /* Lists the nodes behind `n` that have `pairs` elements or more, and returns their cost; more than
@@ -32,7 +59,7 @@ static int list_pairwise(Fusion *f, Node *n, int64_t pairs, NodeList *list)
     if (!is_elementary(n) || n->dtype == DT_F64 || list->count == MAX_PAIRWISE)
         return INLINED_COST + 1;
 
-    int cost = n->op == OP_MAP ? fns[n->attrs.fn].cost : n->op == OP_GATHER ? GATHER_COST : 0;
+    int cost = own_cost(f, n, pairs);
     list_push(f->scratch, list, n);
     for (int i = n->op == OP_GATHER; i < n->input_count; i++)
         cost += list_pairwise(f, n->inputs[i], pairs, list);
@@ -53,6 +80,28 @@ static void inline_operand(Fusion *f, Node *x, int64_t pairs)
     }
 }
 
+/* The cost of what `n` computes for each of its elements. What it repeats is stored anyway. */
+static int cost_of_each(Fusion *f, Node *n, int64_t pairs, NodeList *seen)
+{
+    if (n->entry == STATIC || !is_elementary(n) || n->op == OP_BROADCAST ||
+        seen->count == MAX_PAIRWISE || node_listed(*seen, n))
+        return 0;
+
+    int cost = own_cost(f, n, pairs);
+    list_push(f->scratch, seen, n);
+    for (int i = n->op == OP_GATHER; i < n->input_count; i++)
+        cost += cost_of_each(f, n->inputs[i], pairs, seen);
+    return cost;
+}
+
+/* Has a mask, a bias or a term stored in the order of the scores, if it is costly. */
+static bool store_costly(Fusion *f, Node *x, int64_t pairs)
+{
+    if (!x || !may_store(f, x) || cost_of_each(f, x, pairs, &(NodeList){0}) <= INLINED_COST)
+        return false;
+    return facts_of(f, without_reshape(x))->stored = leaves_lax_form(f);
+}
+
 /* Kernels decode the keys and values that they see, where codes lie under views and gathers. */
 static void inline_decoding(Fusion *f, Node *x)
 {
@@ -67,11 +116,13 @@ void find_inlined_values(Fusion *f)
     for (int i = 0; i < f->graph->nodes.count && !f->options->unfused; i++) {
         const Node *n = f->graph->nodes.items[i];
 
-        for (int j = 0; n->op == OP_ATTENTION && n->entry != STATIC && j < n->input_count; j++)
-            if (is_studied(n, j))
-                inline_operand(f, n->inputs[j], pair_count(n));
-            else if (j == ATTENTION_K || j == ATTENTION_V)
+        for (int j = 0; n->op == OP_ATTENTION && n->entry != STATIC && j < n->input_count; j++) {
+            if (j == ATTENTION_K || j == ATTENTION_V)
                 inline_decoding(f, n->inputs[j]);
+            else if (is_pairwise(j) && !store_costly(f, n->inputs[j], pair_count(n)) &&
+                     is_studied(n, j))
+                inline_operand(f, n->inputs[j], pair_count(n));
+        }
     }
 }
 

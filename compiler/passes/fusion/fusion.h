@@ -342,7 +342,8 @@ void sketch_codes(Sketch *sketch, Lowering *l, const Quantized *w);
  * that hold for whole rows. */
 const Expr *scaled_sum(Sketch *sketch, Lowering *l, const ColumnSource *source, const Expr *sum);
 
-/* attention.c. The first keeps what is cheap to compute for each score from being stored. */
+/* attention.c. The first keeps what is cheap to compute for each score from being stored, and has
+ * what is costly stored. */
 void find_inlined_values(Fusion *f);
 void sketch_attention(Sketch *sketch);
 
