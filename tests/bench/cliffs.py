@@ -25,6 +25,7 @@ from harness import Compiler, Program, gpu_capability, relative_error
 
 TOLERANCE = {"f16": 3e-3, "f32": 1e-4}
 WORTH_RANKING_US, CLIFF = 20, 3
+SIDE_BY_SIDE = 8  # each may hold a few gigabytes
 
 
 def peer_us(case: Case, x: Any) -> float:
@@ -45,15 +46,22 @@ def peer_us(case: Case, x: Any) -> float:
     return statistics.median(samples)
 
 
-def measure(case: Case, program: Program, device: str) -> dict[str, Any]:
-    x = case.input(device)
-    inputs = {"x": x.cpu().numpy()}
-    error = relative_error(program.run(inputs)["y"], case.peer(x.float()).cpu().numpy())
+def prepare(case: Case, compiler: Compiler) -> tuple[Program, list[object], float]:
+    """All that is not timed, so that cases can do it side by side. Gives the program, the flags
+    that name its input, and its error."""
+    program, x = compiler.build(case.source()), case.input(compiler.name)
+    flags = compiler.input_flags({"x": x.cpu().numpy()})
+    y = program.run({}, *flags)["y"]
+    return program, flags, relative_error(y, case.peer(x.float()).cpu().numpy())
+
+
+def measure(case: Case, program: Program, flags: list[object], error: float) -> dict[str, Any]:
     if not error <= TOLERANCE[case.dtype]:
         return {"name": case.name, "error": error}
-    trace = program(*program.compiler.input_flags(inputs), "--profile", "--json").stdout
+    trace = program(*flags, "--profile", "--json").stdout
     kernels = [{"us": event["dur"], **event["args"]} for event in json.loads(trace)["traceEvents"]]
-    return {"name": case.name, "error": error, "kernels": kernels, "peer_us": peer_us(case, x)}
+    peer = peer_us(case, case.input(program.compiler.name))
+    return {"name": case.name, "error": error, "kernels": kernels, "peer_us": peer}
 
 
 def report(results: list[dict[str, Any]]) -> None:
@@ -89,11 +97,11 @@ def main() -> int:
     cases = [case for case in cases if any(word in case.name for word in options.words or [""])]
     with (
         tempfile.TemporaryDirectory(prefix="ingot-cliffs-") as folder,
-        ThreadPoolExecutor() as pool,
+        ThreadPoolExecutor(SIDE_BY_SIDE) as pool,
     ):
         compiler = Compiler(Path(folder), device, ("--target", device))
-        programs = list(pool.map(compiler.build, map(Case.source, cases)))
-        results = [measure(*pair, device) for pair in zip(cases, programs, strict=True)]
+        prepared = list(pool.map(partial(prepare, compiler=compiler), cases))
+        results = [measure(case, *parts) for case, parts in zip(cases, prepared, strict=True)]
     report(results)
     return 0 if all("kernels" in result for result in results) else 1
 
