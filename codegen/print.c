@@ -14,6 +14,11 @@ typedef struct Named {
     bool raw;   /* still in memory's type */
 } Named;
 
+typedef struct {
+    const Expr *base, *offset;
+    int width;
+} Words;
+
 static const char *compute(Printer *p, const Expr *x);
 static void prepare(Printer *p, const Expr *x, uint32_t bound, Table *seen);
 
@@ -90,6 +95,8 @@ static const char *binary_text(Arena *a, Fn fn, DType t, const char *x, const ch
 
 const char *print_combine(Arena *a, Fn combine, DType t, const char *left, const char *right)
 {
+    if (expr_type(t) == DT_F32 && (combine == FN_MAX || combine == FN_MIN))
+        return arena_format(a, "fold_%s_f32(%s, %s)", fns[combine].name, left, right);
     return binary_text(a, combine, expr_type(t), left, right);
 }
 
@@ -210,11 +217,28 @@ static const char *index_type(const Expr *index)
     return is_wide(index) ? "int64_t" : "int";
 }
 
+/* A lane's element of a load that print_in_words has named, in memory's type; else NULL. */
+static const char *word_text(Printer *p, const Expr *load)
+{
+    const Words *words = table_get_id(&p->words, load->id);
+
+    if (!words)
+        return NULL;
+
+    const char *base = compute(p, words->base);
+    return TEXT(p, "load_from_word<%d>(&p%d[%s], %s)", words->width, load->arg, base,
+                compute(p, words->offset));
+}
+
 /* The right-hand side for an expression that gets a name. */
 static const char *definition(Printer *p, const Expr *x)
 {
     if (x->kind == EX_MAP)
         return print_map(p, x);
+
+    const char *from_word = x->kind == EX_LOAD ? word_text(p, x) : NULL;
+    if (from_word)
+        return from_memory(p, x->via, from_word);
 
     const Expr *operand = x->operands[0];
     const char *in = compute(p, operand),
@@ -396,7 +420,7 @@ static void prepare(Printer *p, const Expr *x, uint32_t bound, Table *seen)
         prepare(p, x->operands[i], x->kind == EX_FOLD ? bound | x->operands[1]->vars : bound, seen);
     if (free && p->dialect)
         p->dialect->hoist(p, x);
-    if (free && x->kind == EX_LOAD && p->vector_access &&
+    if (free && x->kind == EX_LOAD && p->vector_access && !table_get_id(&p->words, x->id) &&
         index_is_adjacent(x->operands[0], p->lanes)) {
         const char *name = print_new_name(p, x);
 
@@ -623,9 +647,30 @@ bool print_knows(const Printer *p, const Expr *x)
     return find(p, x) != NULL;
 }
 
+void print_in_words(Printer *p, const Expr *load, const Expr *base, const Expr *offset, int width)
+{
+    Arena *a = p->writer->arena;
+
+    *table_slot_id(a, &p->words, load->id) =
+        arena_copy(a, &(Words){base, offset, width}, sizeof(Words));
+}
+
+static void fetch_words(Printer *p, const Expr *load, const char *array)
+{
+    int mark;
+
+    print_hoist(p, load->operands[0]);
+
+    const char *lane = open_lanes(p, &mark), *element = word_text(p, load);
+    emit_line(p->writer, "%s[%s] = %s;", array, lane, element);
+    close_lanes(p, mark);
+}
+
 void print_fetch(Printer *p, const Expr *x, const char *text)
 {
-    if (x->kind != EX_LOAD && expr_by_lane(x))
+    if (table_get_id(&p->words, x->id))
+        fetch_words(p, x, text);
+    else if (x->kind != EX_LOAD && expr_by_lane(x))
         print_into(p, text, x);
     else if (x->kind != EX_LOAD)
         emit_line(p->writer, "%s = %s;", text, compute(p, x));

@@ -30,6 +30,7 @@ typedef struct {
     const Store *staged; /* a whole-chunk store that goes to `context.staging` instead, or NULL */
 
     List(struct Named) known; /* what the open scopes have computed */
+    Table words;              /* see print_in_words */
     int names;
 } Printer;
 
@@ -64,7 +65,11 @@ void print_array_watches(Printer *p, const Body *body, const char *array);
  * the lane, and in memory's type if `x` is a load. */
 void print_assume(Printer *p, const Expr *x, const char *text);
 
-/* Computes `x` into such a place. A load that depends on the lane must be adjacent. */
+/* On a GPU, has each lane take `load` out of the word of `width` elements that holds it. Its index
+ * is `base`, which is a multiple of that, plus `offset`, which only the lane decides. */
+void print_in_words(Printer *p, const Expr *load, const Expr *base, const Expr *offset, int width);
+
+/* Computes `x` into such a place. A load that depends on the lane must be adjacent, or in words. */
 void print_fetch(Printer *p, const Expr *x, const char *text);
 
 /* What was computed since a mark is forgotten at its release, as when a C block ends. */

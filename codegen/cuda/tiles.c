@@ -4,18 +4,16 @@
 #include "base/checked.h"
 #include "target/cuda/layouts/tiling.h"
 
+/* Loads come ahead of all the arithmetic, unless they belong to a fold. */
 static void emit_spread(Printer *p, const Spread *s, int number)
 {
-    Writer *w = p->writer;
-    const char *values = arena_format(w->arena, "loaded%d", number);
-    const char *offsets = arena_format(w->arena, "offsets%d", number);
-    const char *base = print_uniform(p, s->base);
+    const char *values = arena_format(p->writer->arena, "loaded%d", number);
 
-    emit_line(w, "int %s[%d];", offsets, p->lanes);
-    print_into(p, offsets, s->offset);
-    emit_line(w, "%s %s[%d];", print_storage_type(s->load->via), values, p->lanes);
-    emit_line(w, "load_spread<%d>(%s, p%d + (%s), %s);", s->width, values, s->load->arg, base,
-              offsets);
+    print_in_words(p, s->load, s->base, s->offset, s->width);
+    if (s->load->vars >= VAR_BIT(VAR_LOOP))
+        return;
+    emit_line(p->writer, "%s %s[%d];", print_storage_type(s->load->via), values, p->lanes);
+    print_fetch(p, s->load, values);
     print_assume(p, s->load, values);
 }
 
@@ -64,8 +62,10 @@ void cuda_emit_tiles(Writer *w, const Kernel *k, const Solution *s)
         emit_line(w, "%s v%d[%d];", print_type(b->stores.items[i].value->dtype), i, b->lanes);
     emit_close(w, ";");
     emit_compute(w, k, &t);
-    cuda_open_member(w, k, 1, "void store(const Results &in, Index first)");
+    emit_blank(w);
+    emit_line(w, "template <class Tile>");
+    emit_open(w, "INGOT_DEVICE void store(const Tile &tile) const");
     for (int i = 0; i < b->stores.count; i++)
-        emit_line(w, "store_tile<%s_t>(p%d + first, in.v%d);", k->name, b->stores.items[i].arg, i);
+        emit_line(w, "tile.store(p%d, tile.results.v%d);", b->stores.items[i].arg, i);
     emit_close(w, "");
 }

@@ -43,6 +43,35 @@ def test_tiles(device, rounds):
 
 
 @ROUNDS
+def test_turned_tiles(device, rounds):
+    """With edges both ways, two results of different types, and a shuffle's three axes."""
+    sweep = Sweep(np.random.default_rng(13))
+    x = distinct(sweep, 3, 296, 40, dtype=np.float16)
+    turned = f"permute({sweep.input(x)}, [0, 2, 1])"
+    sweep.expected[f"f16({turned} + 1)"] = x.transpose(0, 2, 1) + 1
+    sweep.expected[f"{turned} > 3"] = x.transpose(0, 2, 1) > 3
+    x = distinct(sweep, 2, 10, 12, 35, 2, 2)
+    sweep.expected[f"permute({sweep.input(x)}, [0, 3, 1, 4, 2, 5])"] = x.transpose(0, 3, 1, 4, 2, 5)
+    sweep.verify(device, rounds=rounds, family="tiles.*turned=1")
+
+
+@ROUNDS
+def test_tiles_of_windows(device, rounds):
+    """Taps come out of words, and those in the padding do not change a maximum."""
+    sweep = Sweep(np.random.default_rng(12))
+    x = distinct(sweep, 2, 18, 20, 48, dtype=np.float16) - 1000
+    x[1, 0, 0, 5] = x[0, 7, 19, 40] = np.nan
+    padded = np.pad(x, [(0, 0), (1, 1), (2, 2), (0, 0)], constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 5), (1, 2))
+    text = f"max_pool(channels_first({sweep.input(x)}), [3, 5], 1, [1, 2])"
+    sweep.expected[text] = windows.max((-1, -2)).transpose(0, 3, 1, 2)
+    picks = sweep.rng.integers(0, 500, 800)
+    x = distinct(sweep, 500, 48, dtype=np.float16)
+    sweep.expected[f"permute({sweep.input(x)}[{sweep.input(picks)}], [1, 0])"] = x[picks].T
+    sweep.verify(device, rounds=rounds, family="tiles")
+
+
+@ROUNDS
 def test_columns(device, rounds):
     sweep = Sweep(np.random.default_rng(2))
     x = distinct(sweep, 3, 150, 40, dtype=np.float16)
@@ -54,6 +83,13 @@ def test_columns(device, rounds):
     x = sweep.integers(2, 2100, 6)
     sweep.expected[f"argmax({sweep.input(x)}, 1)"] = x.argmax(1)
     sweep.verify(device, rounds=rounds, family="columns")
+
+
+def test_long_rows_of_an_odd_length(device):
+    sweep = Sweep(np.random.default_rng(14))
+    x = distinct(sweep, 5, 999, dtype=np.float16)
+    sweep.expected[f"{(name := sweep.input(x))} - amax({name}, 1, true)"] = x - x.max(1)[:, None]
+    sweep.verify(device, rounds=1, family="rows row_threads=32 ")
 
 
 def standardized(x, axis):
@@ -104,6 +140,8 @@ def test_scans_in_pieces(device, rounds):
     sweep = Sweep(np.random.default_rng(6))
     x = sweep.integers(2, 66000)
     sweep.expected[f"cumsum({sweep.input(x)})"] = x.cumsum(-1)
+    x = sweep.integers(3, 2501, dtype=np.int64)
+    sweep.expected[f"cumsum({sweep.input(x)})"] = x.cumsum(-1)
     x = (np.arange(65537) + sweep.rng.integers(-9000, 9000, 65537)).astype(np.int32)
     sweep.expected[f"cummax({sweep.input(x)})"] = np.maximum.accumulate(x)
     sweep.verify(device, rounds=rounds)
@@ -133,6 +171,14 @@ def test_radix_sorts(device, rounds):
     add_sort(sweep, sweep.rng.integers(-(2**62), 2**62, (1, 1100)))
     add_sort(sweep, sweep.rng.integers(0, 256, (1, 17001)).astype(np.uint8))
     sweep.verify(device, rounds=rounds, family="radix")
+
+
+@ROUNDS
+def test_few_of_many_short_rows(device, rounds):
+    sweep = Sweep(np.random.default_rng(11))
+    add_sort(sweep, with_specials(sweep.rng, 1027, 45).astype(np.float16), 5)
+    add_sort(sweep, sweep.rng.integers(-3, 3, (1024, 9)) << 40, 2)
+    sweep.verify(device, rounds=rounds, family="select_few")
 
 
 def test_many_of_a_long_row(device):
@@ -175,6 +221,33 @@ def test_no_needless_pass(compiler, shape, text, expected):
     found = families(compiler.plan(source, "--target", "cuda"))
     assert len(found) == len(expected.split()), found
     assert all(wanted in ("*", x) for x, wanted in zip(found, expected.split(), strict=True)), found
+
+
+@pytest.mark.parametrize(
+    ("index", "faults"),
+    [
+        ("clip(i, 0, 9)", False),
+        ("clip(i, -4, 4) + 5", False),
+        ("where(i < 0, 0, minimum(maximum(i, 0), 4) * 2)", False),
+        ("clip(i, 0, 10)", True),
+        ("clip(i, -5, 4) - 1", True),
+        ("maximum(i, 0)", True),
+        ("minimum(maximum(i, 0) + 1, 9)", True),  # the sum may wrap
+        ("i64(i8(clip(i, 0, 200)))", True),
+    ],
+)
+def test_only_indices_that_cannot_be_wrong_go_unchecked(compiler, index, faults):
+    source = f"entry f(x: f32[10], i: i64[16384]) -> (y) {{ return lookup(x, [{index}]) }}"
+    program = compiler.build(source)
+    x, i = np.arange(10, dtype=np.float32), np.resize([-(2**63), -5, 3, 10, 200, 2**63 - 1], 16384)
+    code = "".join(path.read_text() for path in program.folder.rglob("*.c"))
+    assert ("checked_index" in code) == faults
+    if faults:
+        assert "out of range" in program.error({"x": x, "i": i})
+    else:
+        names = {"i": i, "clip": np.clip, "where": np.where}
+        expected = x[eval(index, names | {"minimum": np.minimum, "maximum": np.maximum})]
+        np.testing.assert_array_equal(program.run({"x": x, "i": i})["y"], expected)
 
 
 def test_the_nucleus_of_a_large_vocabulary(hardware):

@@ -35,6 +35,7 @@ CONVOLUTION = """entry f(x: f32[8, 256, 28, 28]) -> (y) {
 }"""
 PROBLEMS = {
     "top_k": "entry f(x: f32[2, 50000]) -> (values, places) { return topk(x, 8) }",
+    "select_few": "entry f(x: f32[5000, 200]) -> (values, places) { return topk(x, 2) }",
     "radix": "entry f(x: f32[4, 50000]) -> (y) { return argsort(x) }",
     "sort": "entry f(x: f32[4, 500]) -> (y) { return argsort(x) }",
     "tiles": "entry f(x: f32[2048, 2048]) -> (y) { return x.T }",

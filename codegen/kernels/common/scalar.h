@@ -108,6 +108,12 @@ INTEGER_FUNCTIONS(u64, uint64_t, uint64_t, 64, false)
 FLOAT_FUNCTIONS(f32, float, uint32_t, f)
 FLOAT_FUNCTIONS(f64, double, uint64_t, )
 
+/* In a reduction, either of two zeros will do. A GPU has one instruction for that. */
+#if !defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+#define fold_max_f32 max_f32
+#define fold_min_f32 min_f32
+#endif
+
 /* Floats of one sign have the order of their bits, and C compilers vectorise the least of two
  * integers better than that of two floats. `low` is negative, or -0. The result stays in 32 bits. */
 #define TO_NARROW(to, T, low, high)                                                                \

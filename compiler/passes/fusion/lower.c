@@ -140,6 +140,23 @@ static Shape tap_shape(const Node *n)
     return taps;
 }
 
+/* Whether a tap in the padding may as well read the nearest pixel: that is then in its window too,
+ * and a maximum does not mind meeting it twice. */
+static bool repeats_edges(const Fusion *f, const Node *n)
+{
+    bool repeats = n->op == OP_WINDOW && f->options->target.kind == TARGET_CUDA &&
+                   (n->attrs.window.combine == FN_MAX || n->attrs.window.combine == FN_MIN);
+
+    for (int i = 0; repeats && i < n->shape.rank - 2; i++) {
+        const WindowAxis *axis = &n->attrs.window.axes[i];
+        const int64_t last = (n->shape.dims[1 + i] - 1) * axis->stride - axis->before;
+
+        repeats = axis->dilation == 1 && axis->before < axis->taps &&
+                  last < n->inputs[0]->shape.dims[1 + i];
+    }
+    return repeats && leaves_lax_form(f);
+}
+
 const Expr *lower_tap(Lowering *l, Node *n, const Expr *pixel, const Expr *tap, const Expr *channel)
 {
     ExprPool *p = &l->fusion->exprs;
@@ -163,8 +180,10 @@ const Expr *lower_tap(Lowering *l, Node *n, const Expr *pixel, const Expr *tap, 
     }
 
     const Fn combine = n->op == OP_WINDOW ? n->attrs.window.combine : FN_ADD;
-    return expr_select(p, inside, lower(l, x, index_join(p, index, shape_last(x->shape), channel)),
-                       expr_const(p, x->dtype, fn_identity(combine, x->dtype)));
+    const Expr *element = lower(l, x, index_join(p, index, shape_last(x->shape), channel));
+    if (repeats_edges(l->fusion, n))
+        return element;
+    return expr_select(p, inside, element, expr_const(p, x->dtype, fn_identity(combine, x->dtype)));
 }
 
 static const Expr *lower_window(Lowering *l, Node *n, const Expr *index)

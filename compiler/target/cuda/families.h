@@ -10,7 +10,7 @@ extern const Family attention_split_family, attention_ring_family, attention_til
 extern const Family gemm_persistent_family, gemm_tf32_family, conv_narrow_family,
     conv_depthwise_family, conv_halo_family;
 extern const Family gemm_mma_family, gemm_simt_family, scan_family, sort_family, radix_family,
-    top_k_family;
+    top_k_family, select_few_family;
 
 extern const Family loop_family;
 
@@ -41,6 +41,7 @@ bool product_weights_are_early(const Kernel *k);
         &attention_tiled_family, &attention_tma_family, &attention_ring_family, &gemv_family,      \
         &gemv_tiled_family, &gemm_wgmma_family, &gemm_persistent_family, &conv_narrow_family,      \
         &conv_depthwise_family, &conv_halo_family, &gemm_mma_family, &gemm_simt_family,            \
-        &gemm_tf32_family, &scan_family, &sort_family, &radix_family, &top_k_family, &loop_family
+        &gemm_tf32_family, &scan_family, &sort_family, &radix_family, &top_k_family,               \
+        &select_few_family, &loop_family
 
 #endif

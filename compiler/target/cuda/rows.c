@@ -5,7 +5,7 @@
 #include "target/cuda/costs.h"
 #include "target/cuda/layouts/traffic.h"
 
-enum { CACHED_ROUNDS = 8 };
+enum { CACHED_ROUNDS = 8, NARROW_BYTES = 128 };
 
 /* What strides and arithmetic add, which is much the same for every solution of these two. */
 static double plain_excess_us(const Machine *m, const Kernel *k, double bytes)
@@ -43,13 +43,20 @@ static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionLis
     }
 }
 
+/* Narrow chunks, as rows of an odd length have, take more rounds to keep as many bytes in flight.
+ */
+static int cached_rounds(Arena *a, const Body *b)
+{
+    return (int)max64(NARROW_BYTES / max64(body_chunk_bytes(a, b), 4), CACHED_ROUNDS);
+}
+
 static void propose_row_threads(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
                                 int row_threads)
 {
     const struct rows_costs *fit = &m->costs->rows;
     const Body *b = &k->body;
     const int64_t rounds = ceil_div(b->chunks, row_threads);
-    const int64_t passes = rounds > CACHED_ROUNDS ? b->stages.count + 1 : 1;
+    const int64_t passes = rounds > cached_rounds(a, b) ? b->stages.count + 1 : 1;
     const double bytes = kernel_bytes(a, k);
 
     for (int wanted = 32; wanted <= 256; wanted *= 2) {
@@ -80,13 +87,13 @@ static void propose_rows(Arena *a, const Machine *m, const Kernel *k, SolutionLi
 
     if (!k->body.stages.count)
         return;
-    for (int rounds = CACHED_ROUNDS; rounds >= 1; rounds--) {
+    for (int rounds = cached_rounds(a, &k->body); rounds >= 1; rounds--) {
         const int64_t needed = ceil_div(k->body.chunks, rounds);
         int threads = needed > 32 ? (int)min64(round_up(needed, 32), 1024) : 1;
 
         while (threads < needed && threads < 32)
             threads *= 2;
-        if (threads != previous && (rounds <= 4 || rounds == CACHED_ROUNDS))
+        if (threads != previous && (rounds <= 4 || rounds % CACHED_ROUNDS == 0))
             propose_row_threads(a, m, k, list, previous = threads);
     }
 

@@ -63,6 +63,8 @@ static void add_scan(Arena *a, const Machine *m, const Sequence *q, SolutionList
 
     solution_set(a, s, "items", items);
     s->shared_bytes = width > 32 ? 2 * width / 32 * 8 : 0;
+    if (width >= 32 && q->length % items)
+        s->shared_bytes = 2 * width / 32 * 8 + s->threads / 32 * 33 * 32;
     s->workspace_bytes = parts > 1 ? q->rows * parts * 8 : 0;
     s->cost_us = sequence_cost(m, s, passes * steps * step_work,
                                steps * fit->memory_us +
@@ -223,7 +225,32 @@ static void propose_top_k(Arena *a, const Machine *m, const Kernel *k, SolutionL
     }
 }
 
+/* Its rounds follow one another, so it is for rows that are many enough to hide them. */
+static void propose_select_few(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    enum { MANY_ROWS = 1024, HELD_BYTES = 256 };
+    const struct sequence_costs *fit = &m->costs->sequence;
+    const Sequence *q = &k->sequence;
+
+    for (int width = 4; width <= 32 && q->rows >= MANY_ROWS && 4 * q->keep <= q->length;
+         width *= 2) {
+        const int64_t items = ceil_div(q->length, width);
+        const double round =
+            (fit->select_work * (double)(items + log2_ceil(width))) * entry_bytes(q) / 8;
+
+        if (items * entry_bytes(q) > HELD_BYTES || (items < 2 && width > 4))
+            continue;
+
+        Solution *s = add_rows(a, list, &select_few_family, q, width, 1);
+        s->cost_us = sequence_cost(
+            m, s, fit->key_work * (double)items * (1 + 8.0 / width) + round * (double)q->keep,
+            fit->memory_us);
+    }
+}
+
 const Family scan_family = {"scan", "scan.cuh", TARGET_CUDA, KERNEL_SCAN, propose_scan};
 const Family sort_family = {"sort", "sort.cuh", TARGET_CUDA, KERNEL_SORT, propose_sort};
 const Family radix_family = {"radix", "radix.cuh", TARGET_CUDA, KERNEL_SORT, propose_radix};
 const Family top_k_family = {"top_k", "top_k.cuh", TARGET_CUDA, KERNEL_SORT, propose_top_k};
+const Family select_few_family = {"select_few", "select_few.cuh", TARGET_CUDA, KERNEL_SORT,
+                                  propose_select_few};

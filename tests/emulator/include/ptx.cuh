@@ -108,6 +108,16 @@ inline float flushed(float x)
 {
     return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x;
 }
+inline void keep_whole(uint4 &) {}
+inline void keep_whole(uint2 &) {}
+inline float fold_max_f32(float a, float b)
+{
+    return a != a || b != b ? NAN : a > b || (a == b && signbit(b)) ? a : b;
+}
+inline float fold_min_f32(float a, float b)
+{
+    return a != a || b != b ? NAN : a < b || (a == b && signbit(a)) ? a : b;
+}
 inline float approx_ex2(float x)
 {
     return flushed(exp2f(x));

@@ -116,6 +116,33 @@ INGOT_DEVICE uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector)
     return d;
 }
 
+// No instruction. It makes one value of a word that was loaded, which the compiler would otherwise
+// load in parts, each where it is first used, if those uses lie far apart.
+INGOT_DEVICE void keep_whole(uint4 &word)
+{
+    asm("" : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w));
+}
+
+INGOT_DEVICE void keep_whole(uint2 &word)
+{
+    asm("" : "+r"(word.x), "+r"(word.y));
+}
+
+// NaN if either is, unlike fmaxf and fminf. -0 is less than +0.
+INGOT_DEVICE float fold_max_f32(float a, float b)
+{
+    float d;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+    return d;
+}
+
+INGOT_DEVICE float fold_min_f32(float a, float b)
+{
+    float d;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+    return d;
+}
+
 #define INGOT_APPROXIMATION(name, instruction)                                                     \
     INGOT_DEVICE float name(float x)                                                               \
     {                                                                                              \

@@ -18,7 +18,8 @@ class RowGroup
     using Inputs = typename K::RowInputs;
     static constexpr int warps = width / 32;
     static constexpr Index rounds = (K::row_chunks + width - 1) / width;
-    static constexpr bool cached = rounds <= 8 && rounds * sizeof(Inputs) <= 320;
+    static constexpr bool cached =
+        rounds <= 32 && rounds * sizeof(Inputs) <= (rounds <= 8 ? 320 : 128);
 
     const K &k;
     const int thread, barrier;

@@ -1,32 +1,23 @@
 // A body without stages, in tiles: a thread has `runs` runs of `run` neighbouring results, `stride`
 // apart. It loads whole words along whichever of the two axes an operand is contiguous in, so a
 // transpose costs only moves between registers.
+//
+// If `turned`, neighbouring threads compute tiles that are neighbours in the operand, and store
+// those that are neighbours in the result.
 #pragma once
 
 #include "extent.cuh"
 #include "scalar.h"
 
-// values[lane] = from[offsets[lane]], through aligned words of `width` elements. The offsets are
-// constants, so that lanes which lie in one word come to share its load.
-template <int width, class T, int lanes>
-INGOT_DEVICE void load_spread(T (&values)[lanes], const T *from, const int (&offsets)[lanes])
+// from[offset], through an aligned word of `width` elements. Each lane's offset is a constant, so
+// that lanes which lie in one word come to share its load.
+template <int width, class T>
+INGOT_DEVICE T load_from_word(const T *from, int offset)
 {
-    EACH_LANE(lanes)
-    values[lane] = load_chunk<width>(from + (offsets[lane] & -width))[offsets[lane] & (width - 1)];
-}
-
-template <class K, class T, class Element, int lanes>
-INGOT_DEVICE void store_tile(T *tile, const Element (&values)[lanes])
-{
-    constexpr int run = K::row_chunks == 1 ? lanes : K::run;
-    constexpr int width = (run & -run) < 8 ? run & -run : 8;
-#pragma unroll
-    for (int first = 0; first < lanes; first += width) {
-        T *to = tile + first / run * typename K::Index(K::stride) + first % run;
-        Element word[width];
-        EACH_LANE(width) word[lane] = values[first + lane];
-        store_chunk(to, word);
-    }
+    Chunk<T, width> chunk = load_chunk<width>(from + (offset & -width));
+    if constexpr (sizeof chunk > 4)
+        keep_whole(chunk.words[0]);
+    return chunk[offset & (width - 1)];
 }
 
 template <class K>
@@ -36,33 +27,82 @@ struct Tile {
     static constexpr Index depth =
         K::across == K::row_chunks ? 1 : K::threads / K::across * K::items;
     static constexpr Index strips = (K::row_chunks + K::across - 1) / K::across;
+    static constexpr Index bands = (K::rows + depth - 1) / depth;
+    static constexpr int down = K::threads / K::across;
 
     typename K::Results results;
-    Index row, chunk;
-    bool real;
+    Index row, chunk; // of the one that it stores
 
-    // The block's first result, before which it has none.
-    static INGOT_DEVICE Index first_result()
+    // Blocks go the shorter way first, so that those which share lines of memory run together.
+    INGOT_DEVICE void locate(int item, int thread)
     {
-        const Index panel = Index(blockIdx.x) * K::items * K::threads / (K::across * depth);
-        return panel / strips * depth * K::runs * K::stride;
+        constexpr bool downwards = depth > 1 && bands < strips;
+        const Index at = (Index(blockIdx.x) * K::items + item) * K::threads + thread;
+        const Index panel = at / (K::across * depth);
+        row = (downwards ? panel % bands : panel / strips) * depth + at / K::across % depth;
+        chunk = (downwards ? panel / bands : panel % strips) * K::across + at % K::across;
+    }
+
+    // The block has none before the first result of this row of tiles.
+    INGOT_DEVICE bool is_needed(const K &k)
+    {
+        locate(0, 0);
+        return !is_dead(k, 0, row * K::runs * K::stride / K::result_width);
     }
 
     // One past the edge is computed as the last, so that no load waits for a branch.
     INGOT_DEVICE void compute(const K &k, int item)
     {
-        const Index at = (Index(blockIdx.x) * K::items + item) * K::threads + threadIdx.x;
-        const Index panel = at / (K::across * depth);
-        row = panel / strips * depth + at / K::across % depth;
-        chunk = panel % strips * K::across + at % K::across;
-        real = row < K::rows && chunk < K::row_chunks;
+        if constexpr (K::turned)
+            locate(item, threadIdx.x % down * K::across + threadIdx.x / down);
+        else
+            locate(item, threadIdx.x);
         k.compute(results, min(row, K::rows - 1), min(chunk, K::row_chunks - 1));
+        locate(item, threadIdx.x);
     }
 
-    INGOT_DEVICE void store(const K &k) const
+    INGOT_DEVICE bool is_real() const { return row < K::rows && chunk < K::row_chunks; }
+
+    // Through shared memory, a run of each thread at a time. A gap after each column of threads
+    // keeps both ways free of conflicts.
+    template <class T, class Element, int lanes>
+    INGOT_DEVICE void exchange(T *to, const Element (&values)[lanes]) const
     {
-        if (real)
-            k.store(results, row * K::runs * K::stride + chunk * K::run);
+        constexpr int slots = K::threads + K::across;
+        using Run = Chunk<T, K::run>;
+        Run *stage = reinterpret_cast<Run *>(shared_memory());
+#pragma unroll
+        for (int i = 0; i < K::runs; i++) {
+            Element run[K::run];
+            EACH_LANE(K::run) run[lane] = values[i * K::run + lane];
+            store_chunk(reinterpret_cast<T *>(&stage[i * slots + threadIdx.x + threadIdx.x / down]),
+                        run);
+        }
+        __syncthreads();
+        const int own = threadIdx.x % K::across * (down + 1) + threadIdx.x / K::across;
+        if (is_real())
+            EACH_LANE(K::runs) * reinterpret_cast<Run *>(to + lane * Index(K::stride)) =
+                stage[lane * slots + own];
+        __syncthreads();
+    }
+
+    template <class T, class Element, int lanes>
+    INGOT_DEVICE void store(T *all, const Element (&values)[lanes]) const
+    {
+        constexpr int run = K::row_chunks == 1 ? lanes : K::run;
+        constexpr int width = (run & -run) < 8 ? run & -run : 8;
+        T *to = all + (row * K::runs * K::stride + chunk * K::run);
+
+        if constexpr (K::turned) {
+            exchange(to, values);
+        } else if (is_real()) {
+#pragma unroll
+            for (int first = 0; first < lanes; first += width) {
+                Element word[width];
+                EACH_LANE(width) word[lane] = values[first + lane];
+                store_chunk(to + first / run * Index(K::stride) + first % run, word);
+            }
+        }
     }
 };
 
@@ -72,9 +112,9 @@ INGOT_DEVICE void tiles(const K &k)
     Tile<K> items[K::items];
 
     grid_trigger();
-    if (is_dead(k, 0, Tile<K>::first_result() / K::result_width))
+    if (!items[0].is_needed(k))
         return;
     grid_wait();
     EACH_LANE(K::items) items[lane].compute(k, lane);
-    EACH_LANE(K::items) items[lane].store(k);
+    EACH_LANE(K::items) k.store(items[lane]);
 }

@@ -27,12 +27,31 @@ class RowScan
         return row < K::rows && column < K::length ? k.value(row, column) : k.identity();
     }
 
+    // Where rows are not whole chunks, a warp deals its results out again, so that each of its
+    // stores fills sectors. A gap after every 32 keeps both ways free of conflicts.
+    INGOT_DEVICE void store_staged(Index first, const Element (&x)[items]) const
+    {
+        Element *stage = reinterpret_cast<Element *>(shared_memory() + 2 * warps * 8) +
+                         threadIdx.x / 32 * 33 * items;
+        Output *to = k.output() + row * K::length + first;
+        const int place = thread % 32;
+
+        EACH_LANE(items) stage[place * items + lane + place * items / 32] = x[lane];
+        __syncwarp();
+        EACH_LANE(items)
+        if (first + 32 * lane + place < K::length)
+            to[32 * lane + place] = stored_as<Output>(stage[33 * lane + place]);
+        __syncwarp();
+    }
+
     INGOT_DEVICE void store(Index column, const Element (&x)[items]) const
     {
         Output *to = k.output() + row * K::length + column;
         if constexpr (items > 1 && K::length % items == 0) {
             if (column < K::length)
                 store_chunk(to, x);
+        } else if constexpr (width >= 32 && K::length % items != 0) {
+            store_staged(column - thread % 32 * items, x);
         } else {
             EACH_LANE(items) if (column + lane < K::length) to[lane] = stored_as<Output>(x[lane]);
         }

@@ -25,20 +25,6 @@ static bool reads_columns(Arena *a, const Body *b)
     return false;
 }
 
-/* The bytes that a thread holds of one chunk. */
-static int64_t chunk_bytes(Arena *a, const Body *b)
-{
-    const ExprList all = body_expressions(a, b);
-    int64_t bytes = 0;
-
-    for (int i = 0; i < all.count; i++)
-        if (all.items[i]->kind == EX_LOAD && all.items[i]->vars & VAR_BIT(VAR_CHUNK))
-            bytes += max64((int64_t)dtype_bytes(all.items[i]->via) *
-                               (expr_by_lane(all.items[i]) ? b->lanes : 1),
-                           4);
-    return bytes;
-}
-
 typedef struct {
     Tiling tiling;
     const Traffic *traffic;
@@ -54,7 +40,7 @@ static Solution propose_block(Arena *a, const Machine *m, const Problem *p, int 
     const int warps = across * depth / 32, stages = b->stages.count;
     const int64_t rounds = ceil_div(b->chunks, depth);
     const bool cached = rounds <= CACHED_ROUNDS && rounds * p->chunk_bytes <= CACHED_BYTES;
-    const Arrangement threads = {32.0 / across, across, depth, across};
+    const Arrangement threads = {32.0 / across, across, depth, across, false};
     Solution s = {.family = &columns_family, .threads = across * depth};
 
     solution_set(a, &s, "run", b->lanes);
@@ -108,7 +94,7 @@ static void propose_columns(Arena *a, const Machine *m, const Kernel *k, Solutio
         Problem p = {tile_rows(scratch, k, run), .bytes = kernel_bytes(scratch, k)};
 
         p.traffic = body_traffic(scratch, k, &p.tiling);
-        p.chunk_bytes = chunk_bytes(scratch, &p.tiling.body);
+        p.chunk_bytes = body_chunk_bytes(scratch, &p.tiling.body);
         propose_run(a, m, &p, list);
     }
     arena_free(scratch);

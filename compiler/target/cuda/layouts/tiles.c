@@ -10,16 +10,21 @@
 #include <math.h>
 
 enum {
-    WORTH_TILING = 1 << 15, /* elements */
+    WORTH_TILING = 1 << 15,  /* elements */
+    WORTH_SHARING = 1 << 22, /* likewise */
     MAX_STRIDES = 4,
     MAX_SIDE = 8,
-    MAX_INSTRUCTIONS = 2000, /* of a thread, which are all unrolled */
-    MAX_RESULTS = 64,        /* likewise, in registers */
+    MAX_INSTRUCTIONS = 2000,  /* of a thread, which are all unrolled */
+    MAX_RESULTS = 64,         /* likewise, in registers */
+    MAX_EXCHANGED = 24 << 10, /* bytes of shared memory, so that enough blocks fit */
     THREADS = 128,
-    KEPT_SOLUTIONS = 12,
+    KEPT_SOLUTIONS = 8, /* of each kind */
 };
 
 typedef List(int64_t) Sizes;
+
+/* What an operand does along a second axis, from the most worth trying to the least. */
+typedef enum { CONTIGUOUS, WINDOWED, REPEATED } Axis;
 
 static int64_t element_count(const Body *b)
 {
@@ -78,8 +83,46 @@ static void add_stride(Arena *a, Sizes *strides, int64_t stride)
         list_push(a, strides, stride);
 }
 
-/* The second axes worth trying, by their strides in the result. None if whole chunks move already.
- */
+/* The least of the divisors over which the index moves by `wanted`, unless a step of 1 does. */
+static void add_stride_that_moves(Arena *a, const Body *b, const Expr *index, int64_t wanted,
+                                  Sizes divisors, Sizes *strides)
+{
+    for (int i = 0; travel_to(a, b, index, 1) != wanted && i < divisors.count; i++) {
+        if (travel_to(a, b, index, divisors.items[i]) == wanted) {
+            add_stride(a, strides, divisors.items[i]);
+            return;
+        }
+    }
+}
+
+/* The axes along which the index moves within a word: one in a transpose, more in a shuffle. */
+static void add_near_strides(Arena *a, const Body *b, const Expr *index, Sizes divisors,
+                             Sizes *strides)
+{
+    int64_t stride = 1, step = travel_to(a, b, index, 1);
+
+    for (int i = 0; i < divisors.count; i++) {
+        const int64_t divisor = divisors.items[i], travel = travel_to(a, b, index, divisor);
+        const bool further = stride > 1 ? travel > step : travel == 1 || step == 1;
+
+        if (travel > 0 && travel <= MAX_SIDE / 2 && further && travel * stride != step * divisor) {
+            add_stride(a, strides, divisor);
+            stride = divisor;
+            step = travel;
+        }
+    }
+}
+
+/* Whether a large body reads the same elements for many of its results, as it does a vector of
+ * gains or the taps of a window. */
+static bool is_shared(const Body *b, const Expr *index)
+{
+    return element_count(b) >= WORTH_SHARING &&
+           (index->high < element_count(b) / MAX_SIDE || index->vars & VAR_BIT(VAR_LOOP));
+}
+
+/* The second axes worth trying, by their strides in the result. None if whole chunks move already,
+ * and each of them once. */
 static Sizes find_strides(Arena *a, const Body *b)
 {
     const ExprList all = body_expressions(a, b);
@@ -87,21 +130,19 @@ static Sizes find_strides(Arena *a, const Body *b)
     Sizes strides = {0};
     bool scattered = b->lanes < MAX_SIDE / 2;
 
-    for (int wanted = 1; wanted >= 0; wanted--) {
+    for (Axis axis = CONTIGUOUS; axis <= REPEATED; axis++) {
         for (int i = 0; i < all.count; i++) {
             const Expr *index = all.items[i]->kind == EX_LOAD ? all.items[i]->operands[0] : NULL;
 
             if (!index || (b->lanes > 1 && !expr_by_lane(index)))
                 continue;
-            scattered |= !index_is_adjacent(index, b->lanes);
+            scattered |= !index_is_adjacent(index, b->lanes) || is_shared(b, index);
 
-            const int64_t first = travel_to(a, b, index, 1);
-            for (int j = 0; first != wanted && j < divisors.count; j++) {
-                if (travel_to(a, b, index, divisors.items[j]) == wanted) {
-                    add_stride(a, &strides, divisors.items[j]);
-                    break;
-                }
-            }
+            const int64_t tap = index_travel(a, index, (int64_t[VAR_COUNT]){[VAR_LOOP] = 1}, 1);
+            if (axis == CONTIGUOUS)
+                add_near_strides(a, b, index, divisors, &strides);
+            else if (axis == REPEATED || tap > 1)
+                add_stride_that_moves(a, b, index, axis == WINDOWED ? tap : 0, divisors, &strides);
         }
     }
     list_push(a, &strides, element_count(b));
@@ -112,6 +153,7 @@ static Sizes find_strides(Arena *a, const Body *b)
 typedef struct {
     int64_t stride, across;
     int run, runs, items;
+    bool turned; /* threads load down the rows, and exchange their results before they store */
     double cost_us;
 } Choice;
 
@@ -134,32 +176,62 @@ static double estimate(const Machine *m, const Body *tiled, const Traffic *traff
     const double slots = (double)launch.grid[0] * THREADS * c.items;
     const double in_flight = bytes / (double)(tiled->rows * tiled->chunks) * c.items;
     const double rounds = c.items * traffic_instructions(traffic) / fit->round_instructions;
+    Arrangement threads = arrange_along_rows(c.across, THREADS);
+    const bool splits = !c.turned && traffic_turns(traffic);
 
-    return fit->tile_us +
+    /* A warp cannot both load and store whole lines of a transpose, and memory is slower with
+     * parts. */
+    threads.turned = c.turned;
+    return fit->tile_us + c.turned * fit->turn_us +
+           splits * fit->split_lines * bytes / m->bytes_per_us +
            body_cost(m, bytes, &launch, 1 + rounds) * (1 + fit->long_thread * rounds) +
            fit->crowded_bytes * fmax(log2(in_flight / 64), 0) * bytes / m->bytes_per_us +
-           traffic_excess_us(m, traffic, arrange_along_rows(c.across, THREADS), bytes,
+           traffic_excess_us(m, traffic, threads, bytes,
                              slots / (double)(tiled->rows * tiled->chunks));
 }
 
-/* Appends the best arrangement of threads for a tile of this shape. */
+/* What the threads of a turned block exchange at a time: see Tile::exchange. */
+static int exchanged_bytes(const Kernel *k, Choice c)
+{
+    int64_t widest = 0;
+
+    for (int i = 0; i < k->body.stores.count; i++)
+        widest = max64(widest, dtype_bytes(k->args.items[k->body.stores.items[i].arg].dtype));
+    return (int)((THREADS + c.across) * c.run * c.runs * widest);
+}
+
+static Choice best_arrangement(const Machine *m, const Body *tiled, const Traffic *traffic,
+                               Choice c, double bytes)
+{
+    Choice best = {.cost_us = INFINITY};
+
+    for (int64_t across = 2; across <= (c.turned ? THREADS / 4 : THREADS * 2); across *= 2) {
+        c.across =
+            !c.turned && (across > THREADS || across >= tiled->chunks) ? tiled->chunks : across;
+        c.cost_us = estimate(m, tiled, traffic, c, bytes);
+        best = c.cost_us < best.cost_us ? c : best;
+    }
+    return best;
+}
+
+/* Appends the best arrangement of threads for a tile of this shape, and the best turned one. */
 static void consider(Arena *a, const Machine *m, const Kernel *k, Choice c, double bytes,
-                     Choices *choices)
+                     Choices choices[2])
 {
     Arena *scratch = arena_create();
     const Tiling tiling = tile_elements(scratch, k, c.stride, c.run, c.runs);
     const Traffic *traffic = body_traffic(scratch, k, &tiling);
-    const int64_t chunks = tiling.body.chunks;
-    Choice best = {.cost_us = INFINITY};
 
     c.items = (int)max64(MAX_SIDE / tiling.body.lanes, 1);
-    for (int64_t across = 2; across <= THREADS * 2; across *= 2) {
-        c.across = across > THREADS || across >= chunks ? chunks : across;
-        c.cost_us = estimate(m, &tiling.body, traffic, c, bytes);
-        best = c.cost_us < best.cost_us ? c : best;
+    if (c.runs == 1 || traffic_instructions(traffic) <= MAX_INSTRUCTIONS) {
+        list_push(a, &choices[false], best_arrangement(m, &tiling.body, traffic, c, bytes));
+        c.turned = tiling.body.chunks > 1 && !(c.run & (c.run - 1)) && traffic_turns(traffic);
     }
-    if (c.runs == 1 || traffic_instructions(traffic) <= MAX_INSTRUCTIONS)
-        list_push(a, choices, best);
+    if (c.turned) {
+        c = best_arrangement(m, &tiling.body, traffic, c, bytes);
+        if (exchanged_bytes(k, c) <= MAX_EXCHANGED)
+            list_push(a, &choices[true], c);
+    }
     arena_free(scratch);
 }
 
@@ -189,6 +261,8 @@ static void add_cheapest(Arena *a, const Kernel *k, Choices *choices, SolutionLi
     solution_set(a, s, "runs", best->runs);
     solution_set(a, s, "across", best->across);
     solution_set(a, s, "items", best->items);
+    solution_set(a, s, "turned", best->turned);
+    s->shared_bytes = best->turned ? exchanged_bytes(k, *best) : 0;
     s->threads = THREADS;
     s->grid[0] = block_count(&k->body, *best);
     s->cost_us = best->cost_us;
@@ -205,16 +279,17 @@ static void propose_tiles(Arena *a, const Machine *m, const Kernel *k, SolutionL
     Arena *scratch = arena_create();
     const Sizes strides = find_strides(scratch, b);
     const double bytes = kernel_bytes(scratch, k);
-    Choices choices = {0};
+    Choices choices[2] = {0}; /* by `turned` */
 
     for (int i = 0; i < strides.count; i++)
         for (int run = 1; run <= MAX_SIDE; run++)
             for (int runs = 1; runs <= MAX_SIDE; runs++)
                 if (is_tile(b, strides.items[i], run, runs))
                     consider(scratch, m, k, (Choice){strides.items[i], .run = run, .runs = runs},
-                             bytes, &choices);
-    for (int i = 0; i < KEPT_SOLUTIONS && choices.count; i++)
-        add_cheapest(a, k, &choices, list);
+                             bytes, choices);
+    for (int turned = 0; turned < 2; turned++)
+        for (int i = 0; i < KEPT_SOLUTIONS && choices[turned].count; i++)
+            add_cheapest(a, k, &choices[turned], list);
     arena_free(scratch);
 }
 

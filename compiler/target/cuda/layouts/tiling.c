@@ -96,6 +96,19 @@ ExprList body_expressions(Arena *a, const Body *b)
     return kernel_expressions(a, &(Kernel){.kind = KERNEL_ROWS, .body = *b});
 }
 
+int64_t body_chunk_bytes(Arena *a, const Body *b)
+{
+    const ExprList all = body_expressions(a, b);
+    int64_t bytes = 0;
+
+    for (int i = 0; i < all.count; i++)
+        if (all.items[i]->kind == EX_LOAD && all.items[i]->vars & VAR_BIT(VAR_CHUNK))
+            bytes += max64((int64_t)dtype_bytes(all.items[i]->via) *
+                               (expr_by_lane(all.items[i]) ? b->lanes : 1),
+                           4);
+    return bytes;
+}
+
 static int count_words(const Expr *offset, int lanes, int width)
 {
     int64_t vars[VAR_COUNT] = {0}, words[64];
@@ -122,10 +135,9 @@ static bool part_index(ExprPool *p, const Expr *index, Spread *spread)
     spread->offset = index_const(p, sum ? index->offset : 0);
     for (int i = 0; i < (sum ? index->operand_count : 1); i++) {
         const Expr *term = sum ? index->operands[i] : index;
-        const Expr **part = expr_by_lane(term) ? &spread->offset : &spread->base;
+        const bool fixed = !term->loads && term->vars == VAR_BIT(VAR_LANE);
+        const Expr **part = fixed ? &spread->offset : &spread->base;
 
-        if (expr_by_lane(term) && (term->loads || term->vars != VAR_BIT(VAR_LANE)))
-            return false;
         *part = index_join(p, term, sum ? index->factors[i] : 1, *part);
     }
     return max64(spread->offset->high, -spread->offset->low) < INT32_MAX / 2;
@@ -140,8 +152,7 @@ static void find_spreads(ExprPool *p, const Kernel *k, Tiling *t)
         const Expr *x = all.items[i];
         Spread spread = {.load = x, .width = 1};
 
-        if (x->kind != EX_LOAD || !expr_by_lane(x) || x->vars >= VAR_BIT(VAR_LOOP) ||
-            !part_index(p, x->operands[0], &spread))
+        if (x->kind != EX_LOAD || !expr_by_lane(x) || !part_index(p, x->operands[0], &spread))
             continue;
 
         const int64_t aligned = gcd64(index_alignment(spread.base, 0), k->args.items[x->arg].count);
@@ -153,7 +164,8 @@ static void find_spreads(ExprPool *p, const Kernel *k, Tiling *t)
             if (words < spread.words)
                 spread.width = width, spread.words = words;
         }
-        list_push(p->arena, &t->spreads, spread);
+        if (spread.width > 1 || !expr_by_lane(spread.base))
+            list_push(p->arena, &t->spreads, spread);
     }
 }
 

@@ -6,7 +6,8 @@
 #include "target/target.h"
 
 /* A load whose lanes lie at fixed distances from a place that is aligned to `width` elements, so
- * that `words` loads of that width bring them all. */
+ * that `words` loads of that width bring them all. Lanes may differ in that place too, and then
+ * each of the places takes so many. */
 typedef struct {
     const Expr *load, *base, *offset;
     int width, words;
@@ -31,5 +32,8 @@ Tiling solution_tiling(Arena *a, const Kernel *k, const Solution *s);
 
 /* Every expression in the body, operands first. */
 ExprList body_expressions(Arena *a, const Body *b);
+
+/* The bytes of registers in which a thread holds what it loads for one chunk. */
+int64_t body_chunk_bytes(Arena *a, const Body *b);
 
 #endif

@@ -124,13 +124,17 @@ static unsigned lane_directions(const Traffic *t, const Expr *x)
     return directions;
 }
 
-/* The different values that the lanes of a chunk give it. */
-static int lane_values(const Traffic *t, const Expr *x)
+static int lanes_along(const Traffic *t, unsigned directions)
 {
-    const unsigned directions = *(const unsigned *)table_get_id(&t->copies, x->id);
     const int run = t->tiling->run, runs = t->tiling->body.lanes / run;
 
     return (directions >> ALONG_RUN & 1 ? run : 1) * (directions >> ACROSS_RUNS & 1 ? runs : 1);
+}
+
+/* The different values that the lanes of a chunk give it. */
+static int lane_values(const Traffic *t, const Expr *x)
+{
+    return lanes_along(t, *(const unsigned *)table_get_id(&t->copies, x->id));
 }
 
 static double trips_of(const Traffic *t, const Expr *x)
@@ -181,7 +185,9 @@ static void add_load(Traffic *t, const Expr *x)
         const Spread *s = &tiling->spreads.items[i];
 
         if (s->load == x) {
-            add_touch(t, index, x->via, s->width, s->words, false);
+            const int words = s->words * lanes_along(t, lane_directions(t, s->base));
+
+            add_touch(t, index, x->via, s->width, (int)min64(words, lane_values(t, index)), false);
             return;
         }
     }
@@ -254,18 +260,30 @@ double traffic_instructions(const Traffic *t)
     return t->instructions;
 }
 
+bool traffic_turns(const Traffic *t)
+{
+    for (int i = 0; i < t->touches.count; i++) {
+        const double *strides = t->touches.items[i].stride_bytes;
+
+        if (strides[ALONG_ROWS] > 0 && strides[ALONG_ROWS] <= 2 * SECTOR_BYTES &&
+            strides[ALONG_CHUNKS] > strides[ALONG_ROWS])
+            return true;
+    }
+    return false;
+}
+
 Arrangement arrange_along_rows(int64_t across, int threads)
 {
     const double warp = (double)min64(across, 32), block = (double)min64(across, threads);
 
-    return (Arrangement){warp, 32 / warp, block, threads / block};
+    return (Arrangement){warp, 32 / warp, block, threads / block, false};
 }
 
 /* The pieces of `unit` bytes that hold `bytes` at each of `counts` steps in each direction. */
 static double footprint(const Touch *touch, const double counts[DIRECTIONS], double bytes, int unit)
 {
     const double *strides = touch->stride_bytes;
-    double apart = 1;
+    double apart = 1, step = 0, steps = 1; /* the last that lie apart: so many, at this distance */
 
     for (unsigned done = 0; done != (1U << DIRECTIONS) - 1;) {
         int least = -1;
@@ -274,12 +292,17 @@ static double footprint(const Touch *touch, const double counts[DIRECTIONS], dou
             if (!(done >> i & 1) && (least < 0 || strides[i] < strides[least]))
                 least = i;
         done |= 1U << least;
-        if (strides[least] <= fmax(bytes, unit))
+        if (strides[least] <= fmax(bytes, unit)) {
             bytes += strides[least] * (counts[least] - 1);
-        else
-            apart *= counts[least];
+        } else if (strides[least] <= step * steps && fmod(strides[least], step) == 0) {
+            steps += strides[least] / step * (counts[least] - 1); /* as windows overlap */
+        } else {
+            apart *= steps;
+            step = strides[least];
+            steps = counts[least];
+        }
     }
-    return apart * ceil(bytes / unit);
+    return apart * steps * ceil(bytes / unit);
 }
 
 double traffic_excess_us(const Machine *m, const Traffic *t, Arrangement threads, double bytes,
@@ -288,13 +311,15 @@ double traffic_excess_us(const Machine *m, const Traffic *t, Arrangement threads
     const struct traffic_costs *fit = &m->costs->traffic;
     const Body *b = &t->tiling->body;
     const int run = t->tiling->run, runs = b->lanes / run;
-    const double warp[] = {1, 1, threads.warp_chunks, threads.warp_rows, 1};
+    const double storing[] = {1, 1, threads.warp_chunks, threads.warp_rows, 1};
+    const double down = fmin(threads.block_rows, 32), turned[] = {1, 1, 32 / down, down, 1};
     const double block_warps = threads.block_chunks * threads.block_rows / 32;
     double first_level = 0, second_level = 0;
 
     for (int i = 0; i < t->touches.count; i++) {
         const Touch *touch = &t->touches.items[i];
         const double block[] = {run, runs, threads.block_chunks, threads.block_rows, touch->trips};
+        const double *warp = threads.turned && !touch->stores ? turned : storing;
         const double count = touch->instructions * touch->trips;
         const double lines = count * footprint(touch, warp, touch->word_bytes, LINE_BYTES);
         /* The first level keeps what a block has loaded, but passes each store on. */
@@ -321,7 +346,7 @@ double traffic_excess_us(const Machine *m, const Traffic *t, Arrangement threads
 }
 
 /* Small problems want many short threads; large ones are bound by memory, given enough loads in
- * flight. */
+ * flight, or by the rate at which a processor is given new blocks. */
 double body_cost(const Machine *m, double bytes, const Solution *s, double rounds)
 {
     const struct rows_costs *fit = &m->costs->rows;
@@ -330,7 +355,8 @@ double body_cost(const Machine *m, double bytes, const Solution *s, double round
     const double latency =
         waves * (fit->wave_us + fit->round_us * rounds) + fit->block_us * (double)per_processor;
     const double share = (double)per_processor * m->processors / (double)blocks;
-    const double streaming = bytes / m->bytes_per_us * (share < 4 ? 1 : share / 4);
+    const double streaming = fmax(bytes / m->bytes_per_us * (share < 4 ? 1 : share / 4),
+                                  fit->dispatch_us * (double)per_processor);
 
     return fit->launch_us + (latency > streaming ? latency + fit->streaming_lag * streaming
                                                  : streaming + fit->latency_lag * latency);

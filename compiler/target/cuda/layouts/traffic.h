@@ -19,9 +19,13 @@ Traffic *body_traffic(Arena *a, const Kernel *k, const Tiling *t);
 /* The instructions that a thread runs for a chunk. */
 double traffic_instructions(const Traffic *t);
 
+/* Whether some load would have neighbouring threads take neighbouring rows. */
+bool traffic_turns(const Traffic *t);
+
 /* The chunks and rows that the threads of a warp and of a block work on at one time. */
 typedef struct {
     double warp_chunks, warp_rows, block_chunks, block_rows;
+    bool turned; /* for its loads, a warp lies down the block's rows instead */
 } Arrangement;
 
 /* Threads in the order of the chunks, with `across` of them in a row. */
