@@ -212,7 +212,7 @@ static void emit_boxes(Writer *w, const Kernel *k, const Solution *s)
     }
     if (!c->spatial)
         emit_layer(w, "a", &k->product.a);
-    if (s->maps.count > 1)
+    if (s->maps.count > 1 && strcmp(s->maps.items[1].name, "map_b") == 0)
         emit_b_layer(w, k);
 }
 

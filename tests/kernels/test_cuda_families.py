@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from solutions import tunings
 from sweep import Sweep, add_conv, add_einsum, add_linear, rotations
 
 ROUNDS = pytest.mark.parametrize(
@@ -88,6 +89,14 @@ def test_quantized_products(device, family, rows, form, rounds):
     flags = ("--arch", "sm_90a", "--dtype", "bf16", "--quantize", form)
     for forced, _ in rotations(device, source, *flags, rounds=rounds, family=family):
         assert f"bf16 {form[:4]}".replace("fp8", "e4m3") in device.check(source, *forced)
+
+
+def test_quantized_results_that_leave_by_tma(device):
+    """Such a kernel has several maps, but none for its weight."""
+    source = "entry f(x: f16[8500, 64]) -> (y: f16[8500, 64]) { return linear(weights.a, x, 64) }"
+    flags = ("--arch", "sm_90a", "--dtype", "f16", "--quantize", "int4:32")
+    _, tuning = next(tunings(device, source, *flags, words="gemm_persistent staged=2"))
+    assert "f16 int4" in device.check(source, *flags, "--tuning", tuning)
 
 
 @ROUNDS
