@@ -76,8 +76,10 @@ class LatencyTile
     {
         const int stage = i % K::stages;
         mbarrier_arrive_expect(full(stage), stage_bytes);
-        box.template load<streams && K::m <= K::tile_m ? EVICT_FIRST : EVICT_NORMAL>(
-            slot(stage) + a_bytes, full(stage), part * slabs + i);
+        if (streams && k.m <= K::tile_m)
+            box.template load<EVICT_FIRST>(slot(stage) + a_bytes, full(stage), part * slabs + i);
+        else
+            box.load(slot(stage) + a_bytes, full(stage), part * slabs + i);
     }
 
     template <class Box>
