@@ -123,6 +123,7 @@ static Plan *plan_as_placed(Arena *a, Program *program, const PlanOptions *optio
     for (int i = 0; i < program->routines.count; i++)
         schedule(a, plan, &program->routines.items[i], &plan->schedules[i],
                  options->serial || options->guard || program->devices.count > 1);
+    plan_widen_slots(a, plan);
     plan_account(a, plan);
     plan->fingerprint = plan_fingerprint(plan, options->lax);
 

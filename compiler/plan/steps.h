@@ -34,6 +34,9 @@ void plan_check_limits(Arena *a, const Plan *plan, int64_t memory_limit);
  * program takes on one device. */
 void plan_spread(Arena *a, Program *p, const Memory *alone);
 
+/* Once commands are in order: gives some solutions their `lone_shared_bytes`. */
+void plan_widen_slots(Arena *a, const Plan *plan);
+
 uint64_t plan_fingerprint(const Plan *plan, const Plan *lax);
 
 /* What a routine's commands touch and wait for. Commands are known by their index in the routine,

@@ -103,6 +103,7 @@ typedef struct Solution {
     int threads, cluster[3];  /* unset sizes count as 1 */
     int blocks_per_processor; /* for __launch_bounds__; 0 leaves it open */
     int shared_bytes;         /* all dynamic */
+    int lone_shared_bytes;    /* 0, or more, with which no two blocks share a processor */
     List(TensorMap) maps;
     SharedCode shared; /* set once the plan is made */
     bool staged; /* each segment's plain store goes to shared memory, for the family to pass on */

@@ -1,6 +1,7 @@
 """The CUDA families for products of few rows, on awkward shapes, against NumPy."""
 
 import itertools
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -172,3 +173,15 @@ def test_dozens_of_rows(device, name):
 @pytest.mark.parametrize("name", ["long groups", "zeros", "int8 rows"])
 def test_more_solutions_for_dozens_of_rows(device, name):
     check(device, DOZENS[name], "gemv_tiled", 12)
+
+
+def test_the_heaviest_of_three_products_cannot_share_a_processor_with_itself(cuda):
+    """An H100's processor has 228 KiB, of which the driver takes 1 KiB for each block."""
+    model = """entry f(x: f16[1, 256]) -> (y) {
+        wide = relu(linear(weights.b, relu(linear(weights.a, x, 512)), 1024))
+        return linear(weights.c, wide, 128)
+    }"""
+    program = cuda.build(model, "--random-weights", "--dtype", "f16", "--arch", "sm_90a")
+    tables = "".join(path.read_text() for path in program.folder.glob("*.c"))
+    before, heaviest, after = (int(n) + 1024 for n in re.findall(r"shared_bytes = (\d+)", tables))
+    assert heaviest + max(before, after) <= 228 * 1024 < 2 * heaviest

@@ -78,16 +78,19 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
         c.tile_rows * c.warp_keys * multiplied * fit->row_byte_us +
         (double)(c.warp_keys * attention_key_codes(at, c.tile_values)) * fit->code_us;
     /* Eight warps take the registers that the products on either side need to start early. So do
-     * several blocks of one sequence's step, which is over too soon to make up for it. */
-    const bool steps = at->length && at->batch == 1 && at->queries == 1 && load > 1;
-    const bool hinders =
-        c.warps > 4 || (steps && load * (double)registers(at, c) > NEIGHBOURLY_REGISTERS);
+     * several blocks of one sequence's step, which is over too soon to make up for it. Large
+     * clusters leave some processors over, and double up on others. */
+    const double most =
+        ceil(blocks / (m->processors * (c.splits > 2 ? fit->clustered_processors : 1)));
+    const bool steps = at->length && at->batch == 1 && at->queries == 1 && most > 1;
+    const int hindrances =
+        (c.warps > 4) + (steps && most * (double)registers(at, c) > NEIGHBOURLY_REGISTERS);
     /* Each few keys wait for the look-up of their own page. */
     const bool looks_up = at->k.index && at->k.index->loads && attention_is_paged(at);
     const double lookups = looks_up ? c.warp_keys * fit->paged_key_us : 0;
     const double latency = passes * (fit->pass_us + lookups + arithmetic) +
                            (c.splits > 1 ? fit->split_us : 0) + (at->length ? fit->length_us : 0) +
-                           (hinders ? fit->many_warps_us : 0);
+                           hindrances * fit->many_warps_us;
     /* Blocks that start early crowd onto whichever processors are free. */
     const double crowd = at->length ? 1 : fmin(4, 1 + fit->crowding * blocks / m->processors);
     const double traffic =

@@ -3,6 +3,7 @@
 #include "target/cuda/costs.h"
 #include "target/cuda/families.h"
 #include "target/cuda/limits.h"
+#include "target/cuda/residency.h"
 
 #include <math.h>
 
@@ -12,6 +13,7 @@ enum {
     BAND_ROWS = 8,
     DIGIT_SPAN = 256,
     RESERVED_BYTES = 1024,   /* of shared memory, by the system for each block */
+    SHARED_UNIT_BYTES = 128, /* in which it is allocated */
     NEIGHBOUR_BYTES = 14336, /* left for a small kernel, such as attention, between two products */
     ROUND_BYTES = 4096,      /* of the warps' sums, between two barriers */
     RESULT_BYTES = 16384,    /* the most that a block keeps for its rows besides the ring */
@@ -198,6 +200,8 @@ static void add(Arena *a, const Machine *m, const Product *p, Choice c, Solution
     s->threads = 32 * (c.warps + c.bulk);
     s->blocks_per_processor = resident_blocks(p, c);
     s->shared_bytes = (int)(slot ? slot_bytes(m) : shared_bytes(p, c));
+    if (slot && s->grid[0] == m->processors)
+        s->lone_shared_bytes = shared_budget(m, 2) + SHARED_UNIT_BYTES;
     s->cost_us = cost_us(m, p, c);
 }
 
