@@ -50,6 +50,8 @@ def test_turned_tiles(device, rounds):
     turned = f"permute({sweep.input(x)}, [0, 2, 1])"
     sweep.expected[f"f16({turned} + 1)"] = x.transpose(0, 2, 1) + 1
     sweep.expected[f"{turned} > 3"] = x.transpose(0, 2, 1) > 3
+    x = distinct(sweep, 2, 392, 48, dtype=np.float16)
+    sweep.expected[f"f16(permute({sweep.input(x)}, [0, 2, 1]))"] = x.transpose(0, 2, 1)
     x = distinct(sweep, 2, 10, 12, 35, 2, 2)
     sweep.expected[f"permute({sweep.input(x)}, [0, 3, 1, 4, 2, 5])"] = x.transpose(0, 3, 1, 4, 2, 5)
     sweep.verify(device, rounds=rounds, family="tiles.*turned=1")

@@ -228,7 +228,7 @@ static void propose_top_k(Arena *a, const Machine *m, const Kernel *k, SolutionL
 /* Its rounds follow one another, so it is for rows that are many enough to hide them. */
 static void propose_select_few(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    enum { MANY_ROWS = 1024, HELD_BYTES = 256 };
+    enum { MANY_ROWS = 1024, HELD_BYTES = 512 };
     const struct sequence_costs *fit = &m->costs->sequence;
     const Sequence *q = &k->sequence;
 

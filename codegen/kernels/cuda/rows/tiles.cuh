@@ -27,20 +27,17 @@ struct Tile {
     static constexpr Index depth =
         K::across == K::row_chunks ? 1 : K::threads / K::across * K::items;
     static constexpr Index strips = (K::row_chunks + K::across - 1) / K::across;
-    static constexpr Index bands = (K::rows + depth - 1) / depth;
     static constexpr int down = K::threads / K::across;
 
     typename K::Results results;
     Index row, chunk; // of the one that it stores
 
-    // Blocks go the shorter way first, so that those which share lines of memory run together.
     INGOT_DEVICE void locate(int item, int thread)
     {
-        constexpr bool downwards = depth > 1 && bands < strips;
         const Index at = (Index(blockIdx.x) * K::items + item) * K::threads + thread;
         const Index panel = at / (K::across * depth);
-        row = (downwards ? panel % bands : panel / strips) * depth + at / K::across % depth;
-        chunk = (downwards ? panel / bands : panel % strips) * K::across + at % K::across;
+        row = panel / strips * depth + at / K::across % depth;
+        chunk = panel % strips * K::across + at % K::across;
     }
 
     // The block has none before the first result of this row of tiles.
@@ -63,26 +60,27 @@ struct Tile {
 
     INGOT_DEVICE bool is_real() const { return row < K::rows && chunk < K::row_chunks; }
 
-    // Through shared memory, a run of each thread at a time. A gap after each column of threads
-    // keeps both ways free of conflicts.
+    // Through shared memory, a run of each thread at a time. An odd pitch between columns of
+    // threads keeps both ways free of conflicts.
     template <class T, class Element, int lanes>
     INGOT_DEVICE void exchange(T *to, const Element (&values)[lanes]) const
     {
-        constexpr int slots = K::threads + K::across;
+        constexpr int pitch = down | 1, slots = K::across * pitch;
         using Run = Chunk<T, K::run>;
         Run *stage = reinterpret_cast<Run *>(shared_memory());
+        Run *given = stage + threadIdx.x / down * pitch + threadIdx.x % down;
+        const Run *taken = stage + threadIdx.x % K::across * pitch + threadIdx.x / K::across;
 #pragma unroll
         for (int i = 0; i < K::runs; i++) {
             Element run[K::run];
             EACH_LANE(K::run) run[lane] = values[i * K::run + lane];
-            store_chunk(reinterpret_cast<T *>(&stage[i * slots + threadIdx.x + threadIdx.x / down]),
-                        run);
+            store_chunk(reinterpret_cast<T *>(given + i * slots), run);
         }
         __syncthreads();
-        const int own = threadIdx.x % K::across * (down + 1) + threadIdx.x / K::across;
-        if (is_real())
-            EACH_LANE(K::runs) * reinterpret_cast<Run *>(to + lane * Index(K::stride)) =
-                stage[lane * slots + own];
+#pragma unroll
+        for (int i = 0; i < K::runs; i++)
+            if (is_real())
+                *reinterpret_cast<Run *>(to + i * Index(K::stride)) = taken[i * slots];
         __syncthreads();
     }
 

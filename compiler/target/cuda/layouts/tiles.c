@@ -113,22 +113,24 @@ static void add_near_strides(Arena *a, const Body *b, const Expr *index, Sizes d
     }
 }
 
-/* Whether a large body reads the same elements for many of its results, as it does a vector of
- * gains or the taps of a window. */
-static bool is_shared(const Body *b, const Expr *index)
+/* How often it reads, in effect, what many of a large body's results have in common: once for a
+ * vector of gains, and more for the taps of a window. */
+static int shared_loads(const Body *b, const Expr *index)
 {
-    return element_count(b) >= WORTH_SHARING &&
-           (index->high < element_count(b) / MAX_SIDE || index->vars & VAR_BIT(VAR_LOOP));
+    if (element_count(b) < WORTH_SHARING)
+        return 0;
+    return index->vars & VAR_BIT(VAR_LOOP) ? 2 : index->high < element_count(b) / MAX_SIDE;
 }
 
 /* The second axes worth trying, by their strides in the result. None if whole chunks move already,
- * and each of them once. */
+ * and the cache can serve the one that results may share. */
 static Sizes find_strides(Arena *a, const Body *b)
 {
     const ExprList all = body_expressions(a, b);
     const Sizes divisors = proper_divisors(a, element_count(b));
     Sizes strides = {0};
     bool scattered = b->lanes < MAX_SIDE / 2;
+    int shared = 0;
 
     for (Axis axis = CONTIGUOUS; axis <= REPEATED; axis++) {
         for (int i = 0; i < all.count; i++) {
@@ -136,7 +138,8 @@ static Sizes find_strides(Arena *a, const Body *b)
 
             if (!index || (b->lanes > 1 && !expr_by_lane(index)))
                 continue;
-            scattered |= !index_is_adjacent(index, b->lanes) || is_shared(b, index);
+            scattered |= !index_is_adjacent(index, b->lanes);
+            shared += axis == REPEATED ? shared_loads(b, index) : 0;
 
             const int64_t tap = index_travel(a, index, (int64_t[VAR_COUNT]){[VAR_LOOP] = 1}, 1);
             if (axis == CONTIGUOUS)
@@ -146,13 +149,13 @@ static Sizes find_strides(Arena *a, const Body *b)
         }
     }
     list_push(a, &strides, element_count(b));
-    return scattered ? strides : (Sizes){0};
+    return scattered || shared > 1 ? strides : (Sizes){0};
 }
 
 /* A tile's shape, and how a block's threads lie: `across` along a row, and the others below. */
 typedef struct {
     int64_t stride, across;
-    int run, runs, items;
+    int run, runs, items, threads;
     bool turned; /* threads load down the rows, and exchange their results before they store */
     double cost_us;
 } Choice;
@@ -164,23 +167,39 @@ static int64_t block_count(const Body *b, Choice c)
     const int64_t chunks = c.stride / c.run, rows = element_count(b) / c.stride / c.runs;
 
     if (c.across == chunks)
-        return ceil_div(rows * chunks, (int64_t)THREADS * c.items);
-    return ceil_div(chunks, c.across) * ceil_div(rows, THREADS / c.across * c.items);
+        return ceil_div(rows * chunks, (int64_t)c.threads * c.items);
+    return ceil_div(chunks, c.across) * ceil_div(rows, c.threads / c.across * c.items);
+}
+
+/* Whether the blocks' rows divide such a run of an operand, or hold whole ones. */
+static bool is_in_step(Choice c, int turned_rows)
+{
+    const int64_t down = c.threads / c.across;
+
+    return down % turned_rows == 0 || turned_rows % down == 0;
+}
+
+/* Memory is slower with lines that are moved in parts. A warp cannot both load and store whole
+ * lines of a transpose unless it is turned, and blocks out of step still share some. So do tiles
+ * that cut an even side into half words. */
+static double split_share(Choice c, int turned_rows)
+{
+    if (!c.turned)
+        return turned_rows > 0;
+    return !is_in_step(c, turned_rows) ? 0.5 : c.runs % 4 == 2 && c.runs > 2 ? 0.25 : 0;
 }
 
 static double estimate(const Machine *m, const Body *tiled, const Traffic *traffic, Choice c,
                        double bytes)
 {
     const struct traffic_costs *fit = &m->costs->traffic;
-    const Solution launch = {.threads = THREADS, .grid = {block_count(tiled, c)}};
-    const double slots = (double)launch.grid[0] * THREADS * c.items;
+    const Solution launch = {.threads = c.threads, .grid = {block_count(tiled, c)}};
+    const double slots = (double)launch.grid[0] * c.threads * c.items;
     const double in_flight = bytes / (double)(tiled->rows * tiled->chunks) * c.items;
     const double rounds = c.items * traffic_instructions(traffic) / fit->round_instructions;
-    Arrangement threads = arrange_along_rows(c.across, THREADS);
-    const bool splits = !c.turned && traffic_turns(traffic);
+    Arrangement threads = arrange_along_rows(c.across, c.threads);
+    const double splits = split_share(c, traffic_turned_rows(traffic));
 
-    /* A warp cannot both load and store whole lines of a transpose, and memory is slower with
-     * parts. */
     threads.turned = c.turned;
     return fit->tile_us + c.turned * fit->turn_us +
            splits * fit->split_lines * bytes / m->bytes_per_us +
@@ -197,19 +216,25 @@ static int exchanged_bytes(const Kernel *k, Choice c)
 
     for (int i = 0; i < k->body.stores.count; i++)
         widest = max64(widest, dtype_bytes(k->args.items[k->body.stores.items[i].arg].dtype));
-    return (int)((THREADS + c.across) * c.run * c.runs * widest);
+    return (int)((c.threads + c.across) * c.run * c.runs * widest);
 }
 
-static Choice best_arrangement(const Machine *m, const Body *tiled, const Traffic *traffic,
-                               Choice c, double bytes)
+static Choice best_arrangement(const Machine *m, const Kernel *k, const Body *tiled,
+                               const Traffic *traffic, Choice c, double bytes)
 {
+    const int rows = traffic_turned_rows(traffic);
     Choice best = {.cost_us = INFINITY};
 
     for (int64_t across = 2; across <= (c.turned ? THREADS / 4 : THREADS * 2); across *= 2) {
         c.across =
             !c.turned && (across > THREADS || across >= tiled->chunks) ? tiled->chunks : across;
+        c.threads = THREADS;
+        if (c.turned && !is_in_step(c, rows) && across * rows % 32 == 0 &&
+            across * rows <= 2 * THREADS)
+            c.threads = (int)across * rows;
         c.cost_us = estimate(m, tiled, traffic, c, bytes);
-        best = c.cost_us < best.cost_us ? c : best;
+        if (c.cost_us < best.cost_us && (!c.turned || exchanged_bytes(k, c) <= MAX_EXCHANGED))
+            best = c;
     }
     return best;
 }
@@ -224,12 +249,13 @@ static void consider(Arena *a, const Machine *m, const Kernel *k, Choice c, doub
 
     c.items = (int)max64(MAX_SIDE / tiling.body.lanes, 1);
     if (c.runs == 1 || traffic_instructions(traffic) <= MAX_INSTRUCTIONS) {
-        list_push(a, &choices[false], best_arrangement(m, &tiling.body, traffic, c, bytes));
-        c.turned = tiling.body.chunks > 1 && !(c.run & (c.run - 1)) && traffic_turns(traffic);
+        list_push(a, &choices[false], best_arrangement(m, k, &tiling.body, traffic, c, bytes));
+        c.turned = tiling.body.chunks > 1 && tiling.body.lanes > 1 && !(c.run & (c.run - 1)) &&
+                   traffic_turned_rows(traffic);
     }
     if (c.turned) {
-        c = best_arrangement(m, &tiling.body, traffic, c, bytes);
-        if (exchanged_bytes(k, c) <= MAX_EXCHANGED)
+        c = best_arrangement(m, k, &tiling.body, traffic, c, bytes);
+        if (isfinite(c.cost_us))
             list_push(a, &choices[true], c);
     }
     arena_free(scratch);
@@ -263,7 +289,7 @@ static void add_cheapest(Arena *a, const Kernel *k, Choices *choices, SolutionLi
     solution_set(a, s, "items", best->items);
     solution_set(a, s, "turned", best->turned);
     s->shared_bytes = best->turned ? exchanged_bytes(k, *best) : 0;
-    s->threads = THREADS;
+    s->threads = best->threads;
     s->grid[0] = block_count(&k->body, *best);
     s->cost_us = best->cost_us;
     *best = choices->items[--choices->count];

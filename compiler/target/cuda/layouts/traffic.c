@@ -82,6 +82,7 @@ typedef struct {
     double instructions; /* for each trip */
     int element_bytes, word_bytes;
     bool stores;
+    const Expr *index;
 } Touch;
 
 struct Traffic {
@@ -162,6 +163,7 @@ static void add_touch(Traffic *t, const Expr *index, DType type, int width, int 
         .element_bytes = bytes,
         .word_bytes = width * bytes,
         .stores = stores,
+        .index = index,
     };
 
     t->instructions += touch.trips * (words + lane_values(t, index) * (bytes < 4 ? 0.75 : 0));
@@ -260,16 +262,23 @@ double traffic_instructions(const Traffic *t)
     return t->instructions;
 }
 
-bool traffic_turns(const Traffic *t)
+int traffic_turned_rows(const Traffic *t)
 {
     for (int i = 0; i < t->touches.count; i++) {
-        const double *strides = t->touches.items[i].stride_bytes;
+        const Touch *touch = &t->touches.items[i];
+        const double step = touch->stride_bytes[ALONG_ROWS];
+        int64_t to[VAR_COUNT] = {[VAR_ROW] = 2};
 
-        if (strides[ALONG_ROWS] > 0 && strides[ALONG_ROWS] <= 2 * SECTOR_BYTES &&
-            strides[ALONG_CHUNKS] > strides[ALONG_ROWS])
-            return true;
+        if (step == 0 || step > 2 * SECTOR_BYTES || touch->stride_bytes[ALONG_CHUNKS] <= step)
+            continue;
+        while (to[VAR_ROW] < MANY_TURNED_ROWS &&
+               fabs((double)index_travel(t->arena, touch->index, to, to[VAR_ROW])) *
+                       touch->element_bytes <=
+                   step * (double)to[VAR_ROW])
+            to[VAR_ROW]++;
+        return (int)to[VAR_ROW];
     }
-    return false;
+    return 0;
 }
 
 Arrangement arrange_along_rows(int64_t across, int threads)

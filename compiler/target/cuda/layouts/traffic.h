@@ -5,7 +5,7 @@
 
 #include "target/cuda/layouts/tiling.h"
 
-enum { RESIDENT_THREADS = 1024 };
+enum { RESIDENT_THREADS = 1024, MANY_TURNED_ROWS = 32 };
 
 /* How far an index moves, in elements, from where every variable is 0 to where they are `to`. Of
  * the coordinates that come from memory, the last that moves at all is taken to move by `steps`. */
@@ -19,8 +19,9 @@ Traffic *body_traffic(Arena *a, const Kernel *k, const Tiling *t);
 /* The instructions that a thread runs for a chunk. */
 double traffic_instructions(const Traffic *t);
 
-/* Whether some load would have neighbouring threads take neighbouring rows. */
-bool traffic_turns(const Traffic *t);
+/* If some load would have neighbouring threads take neighbouring rows: how many of those lie side
+ * by side in its operand, up to MANY_TURNED_ROWS. Else 0. */
+int traffic_turned_rows(const Traffic *t);
 
 /* The chunks and rows that the threads of a warp and of a block work on at one time. */
 typedef struct {
