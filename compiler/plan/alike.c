@@ -7,15 +7,15 @@
 #include "plan/steps.h"
 
 #include <math.h>
-#include <string.h>
 
-/* What a piece of code must save, as a share of a call, summed over the classes that run it. */
-static const double WORTH = 0.015;
+/* What a piece of code must save, as a share of a call, in the mean over all classes. So a few
+ * classes keep nearly their own choices, and many have about as much code as those. */
+static const double WORTH = 0.0004;
 
 typedef struct {
     Kernel *kernel;
     SolutionList candidates;
-    double stake; /* the share of its class's time that a microsecond of it is */
+    double stake; /* the share of its class's time that a microsecond of it is, over the classes */
 } Member;
 
 /* One solution for all the members. */
@@ -113,7 +113,7 @@ static const Solution *best_of(const Kind *kind, int member, const Option *left_
 /* To have no solution is worse than any, but finite, so that gains can be added. */
 static double loss_of(const Member *member, const Solution *s)
 {
-    return s ? member->stake * s->usual_us : 1e6;
+    return s ? member->stake * s->usual_us : 1e3;
 }
 
 /* Of taking the option, or of giving it up. `best` has each member's present solution. */
@@ -139,7 +139,7 @@ static void settle(Arena *a, Kind *kind, int machine)
     gather_options(a, kind);
     for (;;) {
         Option *changed = NULL;
-        double most = 1e-6; /* above rounding, so that this ends */
+        double most = 1e-7; /* above rounding, so that this ends */
 
         for (int i = 0; i < kind->options.count; i++) {
             const double gain = gain_of(kind, kind->options.items[i], best);
@@ -161,8 +161,11 @@ static void settle(Arena *a, Kind *kind, int machine)
 static const double *stakes_of(Arena *a, const Plan *plan, int machine)
 {
     double *stakes = arena_array(a, double, plan->kernels.count);
+    int classes = 0;
 
-    for (int i = 0; i < plan->program->routines.count; i++) {
+    for (int i = 0; i < plan->program->routines.count; i++)
+        classes += plan->program->routines.items[i].entry->sizing.usual != NULL;
+    for (int i = 0; classes && i < plan->program->routines.count; i++) {
         const CommandList commands = plan->program->routines.items[i].commands;
         double total_us = 0;
 
@@ -172,7 +175,7 @@ static const double *stakes_of(Arena *a, const Plan *plan, int machine)
             total_us += s->usual_us ? s->usual_us : s->cost_us;
         }
         for (int j = 0; j < commands.count; j++)
-            stakes[commands.items[j]->kernel->id] += 1 / total_us;
+            stakes[commands.items[j]->kernel->id] += 1 / total_us / classes;
     }
     return stakes;
 }
