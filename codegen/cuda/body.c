@@ -330,16 +330,6 @@ void cuda_emit_epilogue(Writer *w, const Kernel *k, bool staged)
         emit_function(&in, STORE_STRIPS);
 }
 
-/* One instruction for max_f32's three. They differ in which of two zeros wins, and a reduction
- * leaves that open. */
-static void emit_maximum(Printer *p, const Expr *x)
-{
-    emit_line(p->writer, "float terms[%d];", p->lanes);
-    print_into(p, "terms", x);
-    emit_line(p->writer, "EACH_LANE(%d) partial[lane] = max_or_nan(partial[lane], terms[lane]);",
-              p->lanes);
-}
-
 static void emit_stage(const Inputs *in, Printer *p, int number)
 {
     const Part *part = &in->parts.items[0];
@@ -354,10 +344,7 @@ static void emit_stage(const Inputs *in, Printer *p, int number)
               type, print_combine(w->arena, stage->combine, t, "a", "b"));
     emit_open(w, "  [&](const RowInputs &in, Index chunk, %s *partial)", type);
     assume_fetches(in, part, p);
-    if (stage->combine == FN_MAX && t == DT_F32)
-        emit_maximum(p, stage->value);
-    else
-        print_accumulate(p, "partial", stage->combine, stage->value);
+    print_accumulate(p, "partial", stage->combine, stage->value);
     emit_close(w, ");");
     print_release(p, mark);
 }

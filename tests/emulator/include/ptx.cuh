@@ -48,11 +48,6 @@ uint32_t fma2(uint32_t a, uint32_t b, uint32_t c)
 }
 
 template <class T>
-uint32_t sub2(uint32_t a, uint32_t b)
-{
-    return fma2<T>(b, pack2<T>(-1, -1), a);
-}
-template <class T>
 uint32_t mul2(uint32_t a, uint32_t b)
 {
     return fma2<T>(a, b, 0x80008000u);
@@ -137,15 +132,6 @@ inline float approx_rsqrt(float x)
 inline float approx_tanh(float x)
 {
     return f16_to_f32(f32_to_f16(tanhf(x)));
-}
-
-inline float max_or_nan(float a, float b)
-{
-    return a > b || a != a ? a : b;
-}
-inline float min_or_nan(float a, float b)
-{
-    return a < b || a != a ? a : b;
 }
 
 inline void keep(uint32_t &) {}

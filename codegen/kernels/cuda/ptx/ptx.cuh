@@ -70,12 +70,6 @@ INGOT_DEVICE uint32_t fma2(uint32_t a, uint32_t b, uint32_t c)
 
 // sm_80 has no other packed bf16 arithmetic than fma, which costs the same.
 template <class T>
-INGOT_DEVICE uint32_t sub2(uint32_t a, uint32_t b)
-{
-    return fma2<T>(b, is_same<T, f16> ? 0xbc00bc00u : 0xbf80bf80u, a);
-}
-
-template <class T>
 INGOT_DEVICE uint32_t mul2(uint32_t a, uint32_t b)
 {
     return fma2<T>(a, b, 0x80008000u);
@@ -164,19 +158,6 @@ INGOT_DEVICE uint8_t f32_to_e4m3(float x)
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
     return pair;
-}
-
-// NaN wins.
-INGOT_DEVICE float max_or_nan(float a, float b)
-{
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
-
-INGOT_DEVICE float min_or_nan(float a, float b)
-{
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
 }
 
 // Stops the compiler from moving the computation or use of a register across this point.
