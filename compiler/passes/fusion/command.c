@@ -198,8 +198,7 @@ static const Expr *shape_body(Fusion *f, Body *body, Shape shape, int64_t width,
             width *= shape.dims[--shape.rank];
     }
     body->lanes = lanes_for(width, target_lanes(target));
-    /* A chunk that the count can end in is stored by the element, each far from the next thread's.
-     */
+    /* A chunk that the count can end in is stored by the element, far from the next thread's. */
     if (target->kind == TARGET_CUDA)
         body->lanes = (int)gcd64(body->lanes, run);
     while (target->kind == TARGET_CUDA && fold && body->lanes > 1 &&

@@ -95,8 +95,7 @@ static double mma_cost(const Machine *m, const Kernel *k, const MmaTile *t, cons
     const double waiting = (double)ceil_div(blocks, resident) *
                            (fit->wave_us + (split > 1 ? fit->split_us : 0) +
                             slabs * fmax(fit->slab_us, fit->ring_us / (stages - 1)));
-    /* Threads' copies draw on memory more slowly than the copy engine's, so an uneven load shows.
-     */
+    /* Threads' copies draw on memory more slowly than the copy engine, so uneven loads show. */
     const double drawn = (double)(blocks * t->n * ROW_BYTES) * slabs;
     const bool draws = product_weights_are_early(k) && !p->layout.bits && p->m <= FEW_ROWS;
     const double streaming =

@@ -144,7 +144,9 @@ static int64_t shared_bytes(const Product *p, const Choice *c)
 /* Large clusters leave some processors over. */
 static double usable_processors(const Machine *m, const Choice *c)
 {
-    return m->processors * (c->split > 2 ? m->costs->gemv_tiled.clustered_processors : 1);
+    const struct gemv_tiled_costs *fit = &m->costs->gemv_tiled;
+
+    return m->processors * (c->split > 2 ? fit->clustered_processors : 1);
 }
 
 /* What a stage costs its processor: the longest of issuing, multiplying and reading. */
