@@ -49,6 +49,10 @@ entry looped(x: f32[300, 2, 256]) -> (h, rows) {{
 entry running(x: f32[4, 50000]) -> (y) {{ return cumsum(x) }}
 entry ordered(x: f32[4, 50000]) -> (y) {{ return argsort(x) }}
 entry best(x: f32[2, 50000]) -> (values, places) {{ return topk(x, 8) }}
+entry routes(x: f32[2000, 64]) -> (values, places) {{ return topk(x, 2) }}
+entry chain(x: f16[1, 256]) -> (y) {{
+    return linear(weights.k, relu(linear(weights.j, x, 512)), 1024)
+}}
 """
 
 

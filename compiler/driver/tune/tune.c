@@ -195,7 +195,11 @@ static void challenge(Tuner *t, Candidate *c, double *best_us)
 static Verdict examine(Tuner *t, Candidate *c, const Witness *witness)
 {
     ingot_code code = host_code(t->arena, c->subject->kernel, c->solution);
+    const Solution *planned = c->subject->kernel->solutions[t->machine_index];
 
+    /* A build would widen its slot too. */
+    if (c->solution->lone_shared_bytes && planned->shared_bytes == planned->lone_shared_bytes)
+        code.shared_bytes = c->solution->lone_shared_bytes;
     code.cubin = c->image->cubin.data;
     c->code = arena_copy(t->arena, &code, sizeof code);
     if (!code.cubin)

@@ -200,7 +200,7 @@ static void add(Arena *a, const Machine *m, const Product *p, Choice c, Solution
     s->threads = 32 * (c.warps + c.bulk);
     s->blocks_per_processor = resident_blocks(p, c);
     s->shared_bytes = (int)(slot ? slot_bytes(m) : shared_bytes(p, c));
-    if (slot && s->grid[0] == m->processors)
+    if (slot && s->grid[0] == m->processors && shared_budget(m, 2) < m->shared_bytes)
         s->lone_shared_bytes = shared_budget(m, 2) + SHARED_UNIT_BYTES;
     s->cost_us = cost_us(m, p, c);
 }
