@@ -417,6 +417,22 @@ def test_compile_decomposes_only_what_is_missing():
     assert "attention" in (compiled.folder / "model.plan.json").read_text()
 
 
+def test_a_draw_is_refused_only_if_it_is_read(compiler):
+    def layer_drop(x):
+        torch.rand([])
+        return x + 1
+
+    x = torch.rand(3)
+    path = saved(compiler, Function(layer_drop), x)
+    assert any(
+        node.target == torch.ops.aten.rand.default for node in torch.export.load(path).graph.nodes
+    )
+    (y,) = compiler.run(path, {"x": x.numpy()}).values()
+    assert_same(torch.from_numpy(y), x + 1)
+    for reads in (lambda x: x + torch.rand([]), lambda x: (x + 1, torch.rand([]))):
+        assert "aten.rand.default" in refusal(compiler, saved(compiler, Function(reads), x))
+
+
 def test_one_message_lists_every_missing_operator(compiler):
     def exotic(x):
         y = torch.cond(x.sum() > 0, lambda a: a.lgamma(), lambda a: a.digamma(), (x,))

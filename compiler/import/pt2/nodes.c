@@ -99,6 +99,36 @@ const char *node_description(Walker *w, const json_t *node)
     return arena_format(w->arena, "%.*s%s%s", MAX_TITLE, target, *module ? ", in " : "", module);
 }
 
+static bool mentions(const json_t *x, const json_t *name)
+{
+    const char *key;
+    const json_t *part;
+
+    for (size_t i = 0; i < json_array_size(x); i++)
+        if (mentions(json_array_get(x, i), name))
+            return true;
+    json_object_foreach((json_t *)x, key, part)
+    {
+        if (mentions(part, name))
+            return true;
+    }
+    return json_equal(x, name);
+}
+
+/* Layers that training may drop draw their lot in any mode, and the export keeps the draw. */
+static bool is_idle_draw(const json_t *graph, const json_t *node)
+{
+    const json_t *nodes = member(graph, "nodes");
+    const json_t *name = member(json_array_get(member(node, "outputs"), 0), "as_tensor.name");
+
+    if (!name || !text_starts_with(member_text(node, "target"), "torch.ops.aten.rand."))
+        return false;
+    for (size_t i = 0; i < json_array_size(nodes); i++)
+        if (mentions(member(json_array_get(nodes, i), "inputs"), name))
+            return false;
+    return !mentions(member(graph, "outputs"), name);
+}
+
 static void find_missing(Walker *w, const json_t *graph, Table *seen, TextList *missing)
 {
     const json_t *nodes = member(graph, "nodes");
@@ -106,6 +136,10 @@ static void find_missing(Walker *w, const json_t *graph, Table *seen, TextList *
     for (size_t i = 0; i < json_array_size(nodes); i++) {
         const json_t *node = json_array_get(nodes, i), *inputs = member(node, "inputs");
         const char *target = member_text(node, "target");
+
+        if (is_idle_draw(graph, node))
+            continue;
+
         void **slot = table_slot_name(w->arena, seen, target);
 
         if (!*slot && !has_no_effect(target) && !control_find(target) &&
@@ -440,7 +474,7 @@ static void walk_node(Walker *w, GraphScope *scope, const json_t *node)
 
     if (++w->nodes > MAX_WALKED)
         fail("the model has more than %d nodes; loops are unrolled", MAX_WALKED);
-    if (has_no_effect(target))
+    if (has_no_effect(target) || is_idle_draw(scope->graph, node))
         return;
     w->node = node;
 
