@@ -11,8 +11,9 @@ from bench.workloads import Workload
 
 
 def by_rows(x: Any) -> tuple[Any, Any]:
-    """E4M3 codes, and a scale for each row."""
-    scales = x.float().abs().amax(1, keepdim=True) / 448
+    """E4M3 codes, and a scale for each row. A GPU divides by a number through its reciprocal,
+    which in f32 would move the scale by a bit, and with it every tie."""
+    scales = (x.float().abs().amax(1, keepdim=True).double() / 448).float()
     return (x.float() / scales).to(torch.float8_e4m3fn), scales
 
 
