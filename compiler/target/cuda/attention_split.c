@@ -5,6 +5,7 @@
 #include "target/cuda/costs.h"
 #include "target/cuda/families.h"
 #include "target/cuda/limits.h"
+#include "target/cuda/residency.h"
 
 #include <math.h>
 
@@ -78,10 +79,8 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
         c.tile_rows * c.warp_keys * multiplied * fit->row_byte_us +
         (double)(c.warp_keys * attention_key_codes(at, c.tile_values)) * fit->code_us;
     /* Eight warps take the registers that the products on either side need to start early. So do
-     * several blocks of one sequence's step, which is over too soon to make up for it. Large
-     * clusters leave some processors over, and double up on others. */
-    const double most =
-        ceil(blocks / (m->processors * (c.splits > 2 ? fit->clustered_processors : 1)));
+     * several blocks of one sequence's step, which is over too soon to make up for it. */
+    const double most = ceil(blocks / usable_processors(m, c.splits));
     const bool steps = at->length && at->batch == 1 && at->queries == 1 && most > 1;
     const int hindrances =
         (c.warps > 4) + (steps && most * (double)registers(at, c) > NEIGHBOURLY_REGISTERS);

@@ -96,9 +96,7 @@ static double cost(const TmaProblem *problem, const void *choice)
     const Product *p = problem->product;
     const double slabs = (double)ceil_div(tma_slabs(p), c->split),
                  blocks = (double)block_count(p, c);
-    /* Large clusters leave some processors over. */
-    const double waves = ceil(
-        blocks / (m->processors * (c->split * c->multicast > 2 ? fit->clustered_processors : 1)));
+    const double waves = ceil(blocks / usable_processors(m, c->split * c->multicast));
     const bool shares = shared_bytes(problem, c) <= shared_budget(m, 2);
     const double late = product_weights_are_early(problem->kernel) ? slabs - c->stages : slabs;
 

@@ -141,14 +141,6 @@ static int64_t shared_bytes(const Product *p, const Choice *c)
     return max64(ring, sums * UNIT_BYTES) + 16 * (c->stages + 1);
 }
 
-/* Large clusters leave some processors over. */
-static double usable_processors(const Machine *m, const Choice *c)
-{
-    const struct gemv_tiled_costs *fit = &m->costs->gemv_tiled;
-
-    return m->processors * (c->split > 2 ? fit->clustered_processors : 1);
-}
-
 /* What a stage costs its processor: the longest of issuing, multiplying and reading. */
 static double stage_cycles(const Machine *m, const Product *p, const Choice *c)
 {
@@ -176,7 +168,7 @@ static double cost(const TmaProblem *problem, const Choice *c)
     const struct gemv_tiled_costs *fit = &m->costs->gemv_tiled;
     const Product *p = problem->product;
     const double blocks = (double)block_count(p, c), steps = (double)block_steps(p, c);
-    const double load = ceil(blocks / usable_processors(m, c));
+    const double load = ceil(blocks / usable_processors(m, c->split));
     const double together = fmin(load, c->resident), waves = ceil(load / c->resident);
 
     const double intake = weight_bytes(p, c) + activation_bytes(p, c);
@@ -244,7 +236,7 @@ static void add_ring(Arena *a, const TmaProblem *problem, Choice c, SolutionList
 static void add_tiles(Arena *a, const TmaProblem *problem, Choice c, SolutionList *list)
 {
     const Product *p = problem->product;
-    const int64_t clusters = (int64_t)usable_processors(problem->machine, &c) / c.split;
+    const int64_t clusters = (int64_t)usable_processors(problem->machine, c.split) / c.split;
     int previous = 0;
 
     for (int load = 1; load <= 2; load++) {

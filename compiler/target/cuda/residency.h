@@ -11,6 +11,12 @@ static inline int shared_budget(const Machine *m, int64_t count)
     return (int)min64((m->processor_shared_bytes + 1024) / count - 1024, m->shared_bytes);
 }
 
+/* Clusters of more than two blocks leave some processors over. */
+static inline double usable_processors(const Machine *m, int cluster)
+{
+    return m->processors * (cluster > 2 ? 0.91 : 1);
+}
+
 /* Blocks that start while the previous kernel is ending crowd onto the processors that are free
  * first, and stay there. So a long kernel of few blocks asks for enough shared memory that no
  * processor can take more than its share. */
