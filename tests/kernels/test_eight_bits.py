@@ -101,7 +101,6 @@ entry f(q: f32[2, 5, 4, 16], k: f32[2, 5, 2, 16], v: f32[2, 5, 2, 16], at: i64[2
 
 
 @pytest.mark.parametrize("pages", ["none", pytest.param("pages", marks=SLOW)])
-@pytest.mark.parametrize("target", TARGETS, indirect=True)
 def test_a_cache_of_e4m3(target, pages):
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((2, 5, heads, 16), np.float32) for heads in (4, 2, 2))

@@ -91,7 +91,9 @@ KeyRuns attention_runs(const Attention *at, const Operand *x)
     const Expr *sum = x->index, *along = NULL;
     KeyRuns runs = {0};
 
-    for (int i = 0; !x->valid && sum->kind == EX_SUM && i < sum->operand_count; i++) {
+    if (x->arg == NO_ARG || x->valid || sum->kind != EX_SUM)
+        return runs;
+    for (int i = 0; i < sum->operand_count; i++) {
         const Expr *term = sum->operands[i];
 
         if (is_row(term) || (term->kind == EX_MOD && is_row(term->operands[0]))) {
@@ -127,9 +129,9 @@ bool attention_is_paged(const Attention *at)
 bool attention_lies_in_units(const Attention *at, const Operand *x)
 {
     const KeyRuns runs = attention_runs(at, x);
-    const int64_t all = x->chunks * x->lanes | runs.stride | runs.unit | x->index->low;
+    const int64_t steps = x->chunks * x->lanes | runs.stride | runs.unit;
 
-    return runs.length && all % (16 / attention_element_bytes(at, x)) == 0;
+    return runs.length && (steps | x->index->low) % (16 / attention_element_bytes(at, x)) == 0;
 }
 
 double attention_seen_keys(const Attention *at)

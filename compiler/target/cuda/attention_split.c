@@ -85,7 +85,7 @@ static double cost_us(const Machine *m, const Attention *at, Choice c)
     const int hindrances =
         (c.warps > 4) + (steps && most * (double)registers(at, c) > NEIGHBOURLY_REGISTERS);
     /* Each few keys wait for the look-up of their own page. */
-    const bool looks_up = at->k.index && at->k.index->loads && attention_is_paged(at);
+    const bool looks_up = at->k.arg != NO_ARG && at->k.index->loads && attention_is_paged(at);
     const double lookups = looks_up ? c.warp_keys * fit->paged_key_us : 0;
     const double latency = passes * (fit->pass_us + lookups + arithmetic) +
                            (c.splits > 1 ? fit->split_us : 0) + (at->length ? fit->length_us : 0) +

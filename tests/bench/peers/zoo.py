@@ -138,16 +138,15 @@ class Zoo(Peer):
         return self.model(*args)
 
     def save(self, folder: Path) -> Path:
-        """The model in f32, as it is usually exported."""
-        with self.args[0].device, warnings.catch_warnings(action="ignore"):
+        """The model in f32, as it is usually exported. That is on the CPU: from a GPU, PyTorch
+        saves a recurrent layer's weights wrongly, and its ONNX exporter may crash."""
+        with self.args[0].device:
             exact = Zoo(self.workload, torch.float32, self.weights)
-            if not self.workload.name.endswith("-pt2"):
-                path = folder / "zoo.onnx"
-                torch.onnx.export(exact.model, exact.args, path, input_names=["x"], dynamo=False)
-                return path
-        # PyTorch does not save a recurrent layer's weights rightly from a GPU.
-        with torch.device("cpu"):
-            model = Wired(lambda x, model: model(x), exact.model.cpu())
-            program = torch.export.export(model, (exact.args[0].cpu().contiguous(),))
-        torch.export.save(program, folder / "zoo.pt2")
-        return folder / "zoo.pt2"
+        model, args = exact.model.cpu(), (exact.args[0].cpu().contiguous(),)
+        if self.workload.name.endswith("-pt2"):
+            program = torch.export.export(Wired(lambda x, model: model(x), model), args)
+            torch.export.save(program, folder / "zoo.pt2")
+            return folder / "zoo.pt2"
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model, args, folder / "zoo.onnx", input_names=["x"], dynamo=False)
+        return folder / "zoo.onnx"
