@@ -92,7 +92,8 @@ def test_the_callers_autocast_and_default_device_hold(place):
     def f(x):
         return module(x), torch.arange(3)
 
-    with torch.autocast(place, torch.bfloat16), torch.device(place):
+    default = "meta" if place == "cpu" else place
+    with torch.autocast(place, torch.bfloat16), torch.device(default):
         torch.testing.assert_close(compiled(f)(x), f(x), rtol=2e-2, atol=2e-2)
 
 

@@ -100,7 +100,7 @@ class _Program:
 
     def __init__(self, graph: _Graph, args: Sequence[Any], weights: list[int], flags: list[str]):
         tensors = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
-        self.weights = weights
+        self.weights, self.default_device = weights, torch.get_default_device()
         self.given = sorted({*tensors} - {*weights})
         if len({args[i].device for i in tensors}) > 1:
             raise NotImplementedError("its inputs are on several devices")
@@ -241,8 +241,13 @@ class _Runner:
         raise NotImplementedError("it changes a constant")
 
     def _started(self, args: Sequence[Any], weights: list[int]) -> _Program:
+        """Dynamo hides the caller's default device while a program is begun."""
         begun, self.begun = self.begun.get(self._key(args)), {}
-        if begun and begun.weights == weights and begun.watch.holds([args[i] for i in weights]):
+        if (
+            begun
+            and (begun.weights, begun.default_device) == (weights, torch.get_default_device())
+            and begun.watch.holds([args[i] for i in weights])
+        ):
             return begun
         return _Program(self.graph, args, weights, self.flags)
 
