@@ -43,7 +43,7 @@ const Flag shared_flags[] = {
     {"--guard", NULL, "fences every buffer, and names a kernel that overruns one"},
     {"--no-fusion", NULL, "a kernel for each operation"},
     {"--no-branches", NULL, "keeps every entry one chain of kernels"},
-    {"--no-byte-products", NULL, "widens an int8 model's codes before it multiplies them"},
+    {"--old-layout", NULL, "plans as earlier versions did, to share their weights files"},
     {"--dump", "DIR", "writes the graph after each pass, and each CUDA kernel"},
     {0},
 };
@@ -283,7 +283,7 @@ Options args_options(Arena *a, const Args *args)
         .tuning = args_text(args, "--tuning"),
         .dump_folder = args_text(args, "--dump"),
         .unfused = args_has(args, "--no-fusion"),
-        .widens_bytes = args_has(args, "--no-byte-products"),
+        .old_layout = args_has(args, "--old-layout"),
         .serial = args_has(args, "--no-branches"),
         .guard = args_has(args, "--guard"),
     };

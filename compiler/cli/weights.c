@@ -2,25 +2,22 @@
 #include "cli/cli.h"
 
 #include "driver/driver.h"
-#include "import/import.h"
 #include "weights/weights.h"
 
-/* In the folder of a program that widens its codes, the file is for that program, whether or not
+/* In the folder of a program with the old layout, the file is for that program, whether or not
  * the flags say so: earlier versions built no other kind, and had no flag for it. */
 static Compilation *for_folder(Arena *a, Compilation *c, Options options, const char *folder)
 {
     const char *program = path_join(a, folder, options.name);
     const char *own = arena_format(a, "%s.weights", program);
 
-    if (!c->graph->narrowed && import_format(options.model) != IMPORT_ONNX)
-        return c;
     if (!file_exists(program) || !file_exists(own) || weights_suit(c->plan, own))
         return c;
-    options.widens_bytes = true;
+    options.old_layout = true;
 
-    Compilation *widened = driver_load(a, &options);
-    driver_plan(widened);
-    return weights_suit(widened->plan, own) ? widened : c;
+    Compilation *old = driver_load(a, &options);
+    driver_plan(old);
+    return weights_suit(old->plan, own) ? old : c;
 }
 
 static int run(Arena *a, const Args *args)

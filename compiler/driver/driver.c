@@ -145,7 +145,7 @@ Compilation *driver_load(Arena *a, const Options *options)
             .varied = options->varied,
             .bound = options->bound,
             .past_as_state = options->past_as_state,
-            .widens_bytes = options->widens_bytes,
+            .old_layout = options->old_layout,
         };
 
         imported = import_translate(a, options->model, &given);
@@ -203,7 +203,7 @@ static PassOptions pass_options(Compilation *c)
         .quantizes_inputs = o->quantizes_inputs,
         .ranks = o->ranks,
         .unfused = o->unfused,
-        .widens_bytes = o->widens_bytes,
+        .old_layout = o->old_layout,
         .lax = c->source.lax,
         .dump = o->dump_folder ? dump_graph : NULL,
         .dump_context = c,

@@ -26,7 +26,7 @@ typedef struct {
     QuantFormat quantize;  /* 0 bits for none */
     bool quantizes_inputs; /* of products too */
     bool cache_e4m3;       /* --cache-dtype fp8 */
-    bool widens_bytes;     /* --no-byte-products */
+    bool old_layout;       /* --old-layout */
     int64_t memory_limit;  /* 0 for none */
     const char *tuning;    /* a file that `ingot tune` wrote, or NULL */
 

@@ -10,7 +10,7 @@ typedef struct {
     TextList varied;    /* the dims whose values are bounds */
     int64_t bound;      /* of sizes that only the data decides; or 0 */
     bool past_as_state; /* an ONNX decoder's past inputs and present outputs become state */
-    bool widens_bytes;  /* --no-byte-products, so zero points are weights like any other */
+    bool old_layout;    /* --old-layout, so zero points are weights like any other */
 } ImportOptions;
 
 typedef struct {

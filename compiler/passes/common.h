@@ -10,7 +10,7 @@ typedef void Pass(Graph *g, const PassOptions *options);
 Pass unroll_loops, settle_precision, simplify, shorten_concats, find_idioms, expand_scatters,
     expand_attention, route_experts, lower_convolutions, sink_transposes, fold_scales,
     slice_weights, unshuffle_weights, quantize_weights, fold_norms, align_operands, split_windows,
-    split_sequences, split_reductions, multiply_integers, shard_tensors;
+    split_sequences, split_reductions, multiply_integers, shard_tensors, widen_channels;
 
 Program *fuse(Graph *g, const PassOptions *options);
 

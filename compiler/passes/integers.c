@@ -7,7 +7,7 @@
  * The first sum is a product of bytes, the second is prepared with the weights, and a term whose
  * zero point is known to be 0 is left out. Fusion puts the rest in the product's epilogue.
  *
- * --no-byte-products leaves all of this out. */
+ * --old-layout leaves all of this out. */
 #include "passes/common.h"
 
 #include "graph/evaluate/evaluate.h"
@@ -476,7 +476,7 @@ static void keep_sums(Arena *a, const Graph *g)
 
 void multiply_integers(Graph *g, const PassOptions *options)
 {
-    if (options->lax || options->widens_bytes)
+    if (options->lax || options->old_layout)
         return;
 
     Node *const *before = g->nodes.items;

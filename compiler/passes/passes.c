@@ -26,6 +26,7 @@ static const struct {
     {"sequences", split_sequences},
     {"reductions", split_reductions},
     {"simplify", simplify},
+    {"channels", widen_channels},
     {"operands", align_operands},
 };
 

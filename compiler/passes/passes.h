@@ -12,7 +12,7 @@ typedef struct {
     bool quantizes_inputs; /* of the products whose weights it quantizes */
     int ranks;             /* --tensor-parallel; 0 without it */
     bool unfused;          /* --no-fusion: a kernel for each operation */
-    bool widens_bytes;     /* --no-byte-products */
+    bool old_layout;       /* --old-layout */
     bool lax;              /* see PlanOptions.lax */
 
     /* If set, called with the text of the graph after each pass. */

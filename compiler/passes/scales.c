@@ -142,7 +142,7 @@ static void keep_last_results(Arena *a, const Graph *g)
 void fold_scales(Graph *g, const PassOptions *options)
 {
     Arena *scratch = arena_create();
-    const bool *exact = find_exact_values(scratch, g, options->widens_bytes);
+    const bool *exact = find_exact_values(scratch, g, options->old_layout);
 
     graph_rewrite(g, fold, &(Uses){graph_users(scratch, g), exact});
     keep_last_results(scratch, g);

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from harness import relative_error
 from sweep import Sweep
 
 ROUNDS = pytest.mark.parametrize(
@@ -268,3 +269,43 @@ def test_the_nucleus_of_a_large_vocabulary(hardware):
     results = hardware.run(source, {"masses": masses, "shares": shares})
     np.testing.assert_array_equal(results["kept"], expected)
     assert expected[np.arange(5), results["ids"]].all()
+
+
+ODD_CHANNELS = """entry f(x: f16[2, 16, 9, 9]) -> (y) {
+    h = silu(convolution(weights.a, x, 21, 3, padding = 1))
+    h = h + log(convolution(weights.b, h, 21, 1) ** 2)
+    h = convolution(weights.c, h, 16, 3)
+    gate = convolution(weights.e, relu(convolution(weights.d, mean(h, [2, 3], true), 5, 1)), 16, 1)
+    return channels_last(h * sigmoid(gate))
+}"""
+
+
+def test_odd_channels_between_products_need_no_copy(device):
+    """The logarithm is infinite in the columns that are added."""
+    import torch
+    from torch.nn.functional import conv2d, silu
+
+    torch.manual_seed(0)
+    filters = {"a": (21, 16, 3, 3), "b": (21, 21, 1, 1), "c": (16, 21, 3, 3)}
+    filters |= {"d": (5, 16, 1, 1), "e": (16, 5, 1, 1)}
+    w = {f"{name}.weight": torch.randn(shape) / 16 for name, shape in filters.items()}
+    w |= {
+        f"{name}.bias": torch.rand(shape[0]) + 4 * (name == "b") for name, shape in filters.items()
+    }
+    x = torch.randn(2, 16, 9, 9).half()
+
+    def conv(name, h, padding=0):
+        return conv2d(h, w[f"{name}.weight"], w[f"{name}.bias"], padding=padding)
+
+    h = silu(conv("a", x.float(), 1))
+    h = conv("c", h + conv("b", h).square().log())
+    expected = h * conv("e", conv("d", h.mean((2, 3), keepdim=True)).relu()).sigmoid()
+    weights = {name: tensor.numpy() for name, tensor in w.items()}
+    y = device.run(ODD_CHANNELS, {"x": x.numpy()}, "--dtype", "f16", weights=weights)["y"]
+    assert relative_error(y, expected.movedim(1, -1).numpy()) < 2e-3
+
+    now, before = (
+        len(families(device.plan(ODD_CHANNELS, "--dtype", "f16", *flags)))
+        for flags in ([], ["--old-layout"])
+    )
+    assert now == before - 3

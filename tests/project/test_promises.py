@@ -240,10 +240,17 @@ def int8_model(compiler, form, seed=0):
         ("QOperator", ["f0716bc3dc804e3e", "0f4413b78be28271"]),
     ],
 )
-def test_int8_models_take_their_released_weights_without_byte_products(compiler, form, released):
+def test_int8_models_take_their_released_weights_in_the_old_layout(compiler, form, released):
     path, targets = int8_model(compiler, form), (PORTABLE, ("--target", "cuda", "--arch", "sm_90a"))
-    plans = [compiler.plan(path, *flags, "--no-byte-products") for flags in targets]
+    plans = [compiler.plan(path, *flags, "--old-layout") for flags in targets]
     assert [plan["fingerprint"] for plan in plans] == released
+
+
+def test_odd_channels_take_their_released_weights_in_the_old_layout(compiler):
+    source = """entry f(x: f32[4, 16, 32, 32]) -> (y) {
+        return convolution(weights.b, relu(convolution(weights.a, x, 45, 3)), 16, 3)
+    }"""
+    assert compiler.plan(source, *HOPPER, "--old-layout")["fingerprint"] == "0b04eb1433327e9d"
 
 
 def test_casts_that_saturate_keep_the_released_weights(compiler):
@@ -259,7 +266,7 @@ def test_weights_for_the_folder_of_an_int8_model_suit_its_program(compiler):
     first, second = (int8_model(compiler, "QOperator", seed) for seed in (0, 1))
     x = {"x": np.random.default_rng(2).standard_normal((1, 8, 6, 6), np.float32)}
     (expected,) = onnxruntime.InferenceSession(second).run(None, x)
-    for flags in (["--no-byte-products"], []):
+    for flags in (["--old-layout"], []):
         folder = compiler.fresh("build")
         compiler("build", first, *PORTABLE, *flags, "--name", "net", "-o", folder)
         compiler("weights", second, *PORTABLE, "--name", "net", "-o", folder / "net.weights")

@@ -120,7 +120,7 @@ Translation onnx_translate(Arena *a, const char *path, const ImportOptions *opti
     Namespace *names = names_create(&t, NULL);
     Writer dims = {.arena = a};
 
-    t.script->knows_zero_points = !options->widens_bytes;
+    t.script->knows_zero_points = !options->old_layout;
     t.float_type = model_float_type(&t);
     index_functions(&t);
     if (options->past_as_state)

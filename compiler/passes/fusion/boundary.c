@@ -81,7 +81,7 @@ static bool is_centring(const Node *n)
 static bool makes_codes(const Fusion *f, const Node *n)
 {
     return node_is_map(n, FN_CAST) && dtype_is_byte(n->dtype) && n->entry != STATIC &&
-           dtype_is_float(n->inputs[0]->dtype) && !f->options->widens_bytes && leaves_lax_form(f);
+           dtype_is_float(n->inputs[0]->dtype) && !f->options->old_layout && leaves_lax_form(f);
 }
 
 static bool is_cheap_step(const Fusion *f, const Node *n)
