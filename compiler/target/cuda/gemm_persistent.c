@@ -44,6 +44,7 @@ static const Choice tiles[] = {
     {.m = 128, .n = 96, .crew = ALTERNATE},  {.m = 128, .n = 64, .crew = ALTERNATE},
     {.m = 128, .n = 32, .crew = ALTERNATE},  {.m = 128, .n = 128, .crew = SINGLE},
     {.m = 64, .n = 128, .crew = SINGLE},     {.m = 128, .n = 64, .crew = SINGLE},
+    {.m = 128, .n = 160, .crew = DIVIDED},   {.m = 128, .n = 160, .crew = ALTERNATE},
 };
 
 static int group_rows(const Choice *c)

@@ -5,7 +5,7 @@
 #include "target/cuda/costs.h"
 #include "target/cuda/layouts/traffic.h"
 
-enum { CACHED_ROUNDS = 8, NARROW_BYTES = 128 };
+enum { CACHED_ROUNDS = 8, NARROW_BYTES = 128, CACHED_BYTES = 320 };
 
 /* What strides and arithmetic add, which is much the same for every solution of these two. */
 static double plain_excess_us(const Machine *m, const Kernel *k, double bytes)
@@ -50,13 +50,25 @@ static int cached_rounds(Arena *a, const Body *b)
     return (int)max64(NARROW_BYTES / max64(body_chunk_bytes(a, b), 4), CACHED_ROUNDS);
 }
 
+/* Whether body.cuh keeps so many rounds in registers. Each has a copy of the row's own loads too. */
+static bool stays_cached(Arena *a, const Body *b, int64_t rounds)
+{
+    const ExprList all = body_expressions(a, b);
+    int64_t bytes = body_chunk_bytes(a, b);
+
+    for (int i = 0; i < all.count; i++)
+        if (all.items[i]->kind == EX_LOAD && !(all.items[i]->vars & VAR_BIT(VAR_CHUNK)))
+            bytes += 4;
+    return rounds <= cached_rounds(a, b) && (rounds == 1 || rounds * bytes <= CACHED_BYTES);
+}
+
 static void propose_row_threads(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
                                 int row_threads)
 {
     const struct rows_costs *fit = &m->costs->rows;
     const Body *b = &k->body;
     const int64_t rounds = ceil_div(b->chunks, row_threads);
-    const int64_t passes = rounds > cached_rounds(a, b) ? b->stages.count + 1 : 1;
+    const int64_t passes = stays_cached(a, b, rounds) ? 1 : b->stages.count + 1;
     const double bytes = kernel_bytes(a, k);
 
     for (int wanted = 32; wanted <= 256; wanted *= 2) {
