@@ -12,7 +12,7 @@ typedef struct {
 static Forms forms_of(Emitter *e, const char *result)
 {
     const Recurrence *r = &e->kernel->recurrence;
-    const LocalLayout layout = recurrence_layout(e->arena, r, 1);
+    const LocalLayout layout = recurrence_layout(e->arena, r, 1, 1);
     Writer parameters = {.arena = e->arena}, arguments = {.arena = e->arena};
 
     emit(&parameters, ", int64_t trip");

@@ -13,7 +13,7 @@ typedef struct {
     const Kernel *kernel;
     const Recurrence *recurrence;
     const Solution *solution;
-    int64_t group;
+    int64_t group, parts;
     LocalLayout layout;
     bool approximate; /* its products round to 16 bits, so cheaper functions will do */
     int products;     /* printed so far */
@@ -31,7 +31,8 @@ static Printer open_part(const LoopEmitter *e, const char *result, const char *n
     for (int i = 0; i < e->recurrence->locals.count; i++) {
         const Local *local = &e->recurrence->locals.items[i];
 
-        emit_line(w, "[[maybe_unused]] auto *p%d = crew.template local<%s>(%s);", FIRST_LOCAL + i,
+        emit_line(w, "[[maybe_unused]] const auto p%d = crew.template %s<%s>(%s);", FIRST_LOCAL + i,
+                  recurrence_is_factor(e->recurrence, i) ? "whole" : "local",
                   print_storage_type(local->dtype),
                   print_local_offset(w->arena, local, e->layout.places[i]));
     }
@@ -89,7 +90,7 @@ static ExprList emit_early_loads(const LoopEmitter *e, Printer *p, const LoopPha
 {
     Writer *w = e->writer;
     const ExprList all = phase_expressions(w->arena, phase);
-    const int64_t rounds = ceil_div(e->group * phase->body.chunks, e->solution->threads);
+    const int64_t rounds = ceil_div(e->group * phase->body.chunks / e->parts, e->solution->threads);
     ExprList loads = {0};
 
     for (int i = 0; i < all.count && !phase->counter && rounds <= MAX_EARLY_ROUNDS; i++) {
@@ -207,10 +208,17 @@ static void emit_products(const LoopEmitter *e)
 void cuda_emit_loop(Writer *w, const Kernel *k, const Solution *s)
 {
     const Recurrence *r = &k->recurrence;
-    const int64_t group = solution_get(s, "group");
+    const int64_t group = solution_get(s, "group"), parts = solution_get(s, "parts");
     const bool approximate = dtype_is_half(r->dtype) && cuda_is_smooth(w->arena, k, &(Body){0});
-    LoopEmitter e = {w,     print_with_locals(w->arena, k),        r,           s,
-                     group, recurrence_layout(w->arena, r, group), approximate, 0};
+    LoopEmitter e = {w,
+                     print_with_locals(w->arena, k),
+                     r,
+                     s,
+                     group,
+                     parts,
+                     recurrence_layout(w->arena, r, group, parts),
+                     approximate,
+                     0};
 
     if (r->dtype)
         emit_types(w, r->dtype);

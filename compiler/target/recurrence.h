@@ -15,7 +15,15 @@ typedef struct {
     int64_t bytes;
 } LocalLayout;
 
-LocalLayout recurrence_layout(Arena *a, const Recurrence *r, int64_t slices);
+/* Of a block that has one of `parts` equal shares of every local but the factors. */
+LocalLayout recurrence_layout(Arena *a, const Recurrence *r, int64_t slices, int64_t parts);
+
+/* Whether local `i` holds some product's `a`. */
+bool recurrence_is_factor(const Recurrence *r, int i);
+
+/* The greatest p such that element i of a phase meets only the elements i + j * p of locals. Only
+ * products then mix the others. */
+int64_t recurrence_period(Arena *a, const Recurrence *r);
 
 /* Every expression of a phase, operands first. */
 ExprList phase_expressions(Arena *a, const LoopPhase *phase);

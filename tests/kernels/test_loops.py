@@ -181,7 +181,10 @@ SLOW = pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "hidden", "batch", "words"),
     [
-        ("f16", 44, 11, "group=9 cluster=4"),  # a short team, two blocks of rows, ragged tiles
+        ("f16", 44, 13, "group=12 cluster=4"),  # a short team, two blocks of rows, ragged tiles
+        ("f16", 128, 13, "group=12 cluster=4 parts=4"),
+        pytest.param("f32", 96, 7, "group=6 cluster=2 parts=2", marks=SLOW),
+        pytest.param("bf16", 96, 2, "group=2 cluster=4 parts=1", marks=SLOW),
         pytest.param("f32", 44, 7, "group=6 cluster=2", marks=SLOW),
         pytest.param("bf16", 100, 3, "group=1 cluster=1", marks=SLOW),
         pytest.param("f32", 136, 2, "group=2 cluster=1", marks=SLOW),  # too many tiles to hold
@@ -198,6 +201,31 @@ def test_teams_and_places_of_weights(device, dtype, hidden, batch, words):
     program = device.build(source, *flags, "--tuning", tuning, weights=weights)
     assert loop_kernels(program.plan)[0]["solutions"] == [solution]
     assert_close(program.run({"x": x}), lstm(x, **weights), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("shift", "parts"), [(64, 4), pytest.param(32, 1, marks=SLOW), pytest.param(1, 1, marks=SLOW)]
+)
+def test_a_cluster_divides_only_what_stays_within_its_blocks(device, shift, parts):
+    """Two products of two rows each. Four blocks hold every fourth run of 16 elements."""
+    source = device.source(f"""entry main(x: f32[400, 3, 2, 128], n: i64) -> (h) {{
+        fn step(t, h) {{
+            gate = sigmoid(affine(h, param(weights.a, [128, 128])) + x[t])
+            swapped = reshape(reshape(gate, [3, 2, -1, 2, {shift}])[:, ::-1, :, ::-1], h.shape)
+            return tanh(affine(gate * h, param(weights.b, [128, 128]))) + swapped
+        }}
+        return loop(minimum(int(n), 400), step, [x[0]])
+    }}""")
+    x, w = normal(400, 3, 2, 128), {name: normal(128, 128, scale=0.1) for name in "ab"}
+    h = x[0].astype(np.float64)
+    for row in x[:5]:
+        gate = sigmoid(h @ w["a"].T + row)
+        swapped = gate.reshape(3, 2, -1, 2, shift)[:, ::-1, :, ::-1].reshape(h.shape)
+        h = np.tanh(gate * h @ w["b"].T) + swapped
+    words = f"loop group=2 cluster=4 parts={parts}"
+    _, tuning = next(tunings(device, source, "--dtype", "f16", words=words, weights=w))
+    program = device.build(source, "--dtype", "f16", "--tuning", tuning, weights=w)
+    assert_close(program.run({"x": x, "n": np.array(5)}), {"h": h}, TOLERANCES["f16"])
 
 
 @pytest.mark.parametrize(

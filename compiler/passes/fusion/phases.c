@@ -251,7 +251,7 @@ static int add_factor(Phasing *s, Node *a, const TripProduct *t)
     ExprPool *p = s->exprs;
     const int64_t rows = t->matrices * t->m, k = shape_last(a->shape);
     const DType dtype = on_gpu(s) ? s->looping->dtype : DT_F32;
-    const int local = add_local(s, dtype, rows * t->pitch, TURN_ANY);
+    const int local = add_local(s, dtype, rows * t->pitch, on_gpu(s) ? TURN_NOW : TURN_ANY);
 
     open_phase(s, SHAPE(s->recurrence->slices * rows, t->k));
 

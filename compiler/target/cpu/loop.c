@@ -55,7 +55,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
     }
     cpu_divide(a, s, 1, trip_cycles * (double)r->bound);
     s->tasks = tasks;
-    s->workspace_bytes = max64(recurrence_layout(a, r, 1).bytes, 1);
+    s->workspace_bytes = max64(recurrence_layout(a, r, 1, 1).bytes, 1);
 }
 
 /* There all work is vectorised, and a long fold runs as a product does. */

@@ -29,10 +29,12 @@ typedef struct {
     const double *instructions; /* for each phase of a trip */
     int products;
     int64_t most_elements, most_tiles; /* in a phase of one slice */
+    int64_t period;
 } Problem;
 
 typedef struct {
     int64_t group, cluster;
+    int64_t parts; /* `cluster` if its blocks divide every phase, else 1 */
     int threads;
     bool on_chip;
     int64_t fragments, shared_bytes; /* taken so far */
@@ -49,7 +51,7 @@ static double phase_cycles(const Problem *q, const Choice *c, const LoopPhase *p
                            double instructions)
 {
     const double lanes = phase->counter ? 32 : 1;
-    const double items = (double)(c->group * phase->body.chunks) * lanes;
+    const double items = (double)(c->group * phase->body.chunks / c->parts) * lanes;
     const double each = instructions / lanes + (phase->counter ? q->fit->merge_instructions : 0);
     const double rounds = ceil(items / c->threads);
     const double waiting = q->fit->instruction_cycles * each * (1 + rounds) / 2;
@@ -71,7 +73,9 @@ static double product_cycles(const Problem *q, const Choice *c, const TripProduc
     const double pass =
         slots * ((double)held * work + (double)resident * fmax(work, fit->resident_step_cycles) +
                  (double)(steps - held - resident) * fit->streamed_step_cycles);
-    const double received = (double)(tiles_of(t) * TRIP_TILE * rows) * sizeof(float);
+    const double received =
+        (double)(t->matrices * rows) *
+        (double)(c->parts > 1 ? steps * TRIP_STEP_BYTES : t->n * (int64_t)sizeof(float));
 
     return (fit->product_cycles + pass) * (double)ceil_div(rows, height) +
            (c->cluster > 1 ? fit->exchange_cycles + received / fit->exchanged_bytes_per_cycle : 0);
@@ -127,10 +131,12 @@ static void add_solution(const Problem *q, int64_t group, int64_t cluster, Solut
     Arena *a = q->arena;
     const Recurrence *r = q->recurrence;
     const PhaseList phases = r->parts[PART_TRIP];
-    const int64_t local_bytes = recurrence_layout(a, r, group).bytes;
+    const int64_t parts = q->period % (TRIP_TILE * cluster) ? 1 : cluster;
+    const int64_t local_bytes = recurrence_layout(a, r, group, parts).bytes;
     const int64_t teams = r->slices / r->span * ceil_div(r->span, group);
     Choice c = {.group = group,
                 .cluster = cluster,
+                .parts = parts,
                 .threads = q->products
                                ? PRODUCT_THREADS
                                : (int)min64(round_up(group * q->most_elements, 32), MAX_THREADS),
@@ -144,6 +150,7 @@ static void add_solution(const Problem *q, int64_t group, int64_t cluster, Solut
     Solution *s = solution_add(a, list, &loop_family);
     solution_set(a, s, "group", group);
     solution_set(a, s, "cluster", cluster);
+    solution_set(a, s, "parts", parts);
     solution_set(a, s, "on_chip", c.on_chip);
     c.shared_bytes = c.on_chip ? round_up(local_bytes, BARRIER_BYTES) : 0;
     for (int i = 0, products = 0; i < phases.count; i++) {
@@ -166,7 +173,7 @@ static Problem problem_of(Arena *a, const Machine *m, const Recurrence *r)
 {
     const PhaseList phases = r->parts[PART_TRIP];
     double *instructions = arena_array(a, double, phases.count);
-    Problem q = {a, m, &m->costs->loop, r, instructions, 0, 1, 1};
+    Problem q = {a, m, &m->costs->loop, r, instructions, 0, 1, 1, recurrence_period(a, r)};
 
     for (int i = 0; i < phases.count; i++) {
         const LoopPhase *phase = &phases.items[i];
@@ -179,6 +186,12 @@ static Problem problem_of(Arena *a, const Machine *m, const Recurrence *r)
     return q;
 }
 
+/* Powers of two, and what lies halfway between them. */
+static int64_t next_group(int64_t group)
+{
+    return group + max64(group & (group - 1) ? group / 3 : group / 2, 1);
+}
+
 /* Every block of a cluster has a tile of some product, as the exchange needs. */
 static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
@@ -189,7 +202,7 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
                                                               : PORTABLE_CLUSTER;
 
     for (int64_t cluster = 1; cluster <= min64(largest, q.most_tiles); cluster *= 2) {
-        for (int64_t group = 1; group < r->span; group += max64(group / 2, 1))
+        for (int64_t group = 1; group < r->span; group = next_group(group))
             add_solution(&q, group, cluster, list);
         add_solution(&q, r->span, cluster, list);
     }

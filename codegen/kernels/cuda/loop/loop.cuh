@@ -1,8 +1,11 @@
 // All trips of a loop. A team of slices runs on one block, or on a cluster.
 //
-// Each block of a cluster has all the team's locals, and repeats every phase but the products. So
-// only products are exchanged, and all blocks come to the same end of the loop. Teams never wait
-// for each other.
+// Where nothing but products mixes distant elements, as in an LSTM, the blocks of a cluster are
+// `parts`: runs of 16 elements of every local and phase are dealt to them, as a product's tiles
+// are. They exchange only the products' factors. Otherwise each block has all the team's locals,
+// and repeats every phase but the products, whose results they exchange.
+//
+// All blocks come to the same end of the loop. Teams never wait for each other.
 #pragma once
 
 #include "block.cuh"
@@ -36,30 +39,42 @@ struct Crew {
             locals = static_cast<char *>(k.workspace) + int64_t(team) * K::local_bytes;
     }
 
-    // Whether this block makes the team's stores to arguments.
-    INGOT_DEVICE bool leads() const { return rank == 0; }
+    // Whether this block makes stores to arguments.
+    INGOT_DEVICE bool leads() const { return K::parts > 1 || rank == 0; }
 
     template <class T>
-    INGOT_DEVICE T *local(int64_t offset_bytes) const
+    INGOT_DEVICE T *whole(int64_t offset_bytes) const
     {
         return reinterpret_cast<T *>(locals + offset_bytes);
     }
 
-    // Calls f(slice, member, chunk) for one of the team's items, if each slice has `chunks`.
+    template <class T>
+    INGOT_DEVICE Dealt<T, K::parts> local(int64_t offset_bytes) const
+    {
+        return {whole<T>(offset_bytes)};
+    }
+
+    // Of the block's element `i`, in the whole.
+    INGOT_DEVICE int index_of(unsigned i) const
+    {
+        return K::parts > 1 ? (i / 16 * K::parts + rank) * 16 + i % 16 : i;
+    }
+
+    // Calls f(slice, member, chunk) for one of the block's items, if it has `chunks` of each slice.
     template <unsigned chunks, class F, class... Rest>
     INGOT_DEVICE void visit(unsigned item, F f, Rest... rest) const
     {
         const int member = K::group > 1 ? item / chunks : 0, slice = first_slice + member;
 
         f(K::span % K::group && slice > last_slice ? last_slice : slice, member,
-          int(item - member * chunks), rest...);
+          index_of(item - member * chunks), rest...);
     }
 
     // Each thread takes an item in each round, whose number `f` gets last.
     template <unsigned chunks, class F>
     INGOT_DEVICE void each(F f) const
     {
-        constexpr unsigned count = K::group * chunks;
+        constexpr unsigned count = K::group * chunks / K::parts;
         constexpr int rounds = (count + K::threads - 1) / K::threads;
 
 #pragma unroll 4
@@ -67,7 +82,7 @@ struct Crew {
             const unsigned item = round * K::threads + thread_index<K>();
 
             if (count % K::threads == 0 || item < count)
-                visit<chunks>(item, f, round);
+                visit<chunks / K::parts>(item, f, round);
         }
     }
 

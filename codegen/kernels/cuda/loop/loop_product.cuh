@@ -4,12 +4,24 @@
 // the first P::held steps of the depth stay in registers and the next P::resident in shared memory;
 // the rest are read in every trip. TripProduct, in the compiler, gives their layout.
 //
-// A warp sends its columns to the other blocks, where an mbarrier counts them. Trips use two
-// results and two barriers in turn. No block can be two trips ahead of another, since each sends
-// something in every trip, and only after it has finished the trip before.
+// A block sends its columns, of the factor or of the result, to the others, where an mbarrier
+// counts them. Trips use two of each, and two barriers, in turn. No block can be two trips ahead of
+// another, since each sends something in every trip, and only after it has finished the trip
+// before.
 #pragma once
 
 #include "ptx_sm90.cuh"
+
+// A block's share of a local, by the indices of the whole.
+template <class T, unsigned parts>
+struct Dealt {
+    T *own;
+
+    INGOT_DEVICE T &operator[](unsigned i) const
+    {
+        return own[parts > 1 ? i / (16 * parts) * 16 + i % 16 : i];
+    }
+};
 
 // A lane's part of one step of a tile.
 struct Fragment {
@@ -87,6 +99,7 @@ template <class Crew, class P>
 struct LoopProduct {
     using K = typename Crew::Kernel;
     using Element = typename K::Element;
+    using Result = Dealt<float, K::parts>;
 
     static constexpr int rows = K::group * P::m; // of each matrix
     static constexpr int step_length = 64 / sizeof(Element), steps = P::k / step_length;
@@ -166,14 +179,14 @@ struct LoopProduct {
         return P::matrices > 1 ? tile / matrix_tiles * rows : 0;
     }
 
-    static INGOT_DEVICE float *tile_result(float *result, int tile, int row)
+    static INGOT_DEVICE float *tile_result(Result result, int tile, int row)
     {
-        return result + (first_row(tile) + row) * P::n + tile % matrix_tiles * 16;
+        return &result[(first_row(tile) + row) * P::n + tile % matrix_tiles * 16];
     }
 
     // The tiles of `abreast` turns, times the rows from `row`.
     INGOT_DEVICE void multiply_tiles(const Crew &crew, int first_turn, int row, const Element *a,
-                                     float *result) const
+                                     Result result) const
     {
         Sums sums[abreast];
         const auto add = [&](int step, auto fragment) {
@@ -204,11 +217,39 @@ struct LoopProduct {
 #pragma unroll
         for (int i = 0; i < abreast; i++)
             if (const int tile = tile_number(crew, first_turn + i); tile < tiles)
-                sums[i].store(tile_result(result, tile, row), P::n, rows - row, crew.lane);
+                sums[i].store(tile_result(result, tile, row), P::n / K::parts, rows - row,
+                              crew.lane);
     }
 
-    // Sends the warp's tiles to the other blocks, and waits for all of theirs.
-    static INGOT_DEVICE void exchange(const Crew &crew, int trip, float *result)
+    // Copies 16 bytes to the same place in another block: the one that is 1 + `ahead` further on.
+    static INGOT_DEVICE void send(const Crew &crew, int trip, const void *from, int ahead)
+    {
+        const int peer = (crew.rank + 1 + ahead) % K::cluster;
+
+        cluster_store_async(cluster_address(shared_address(from), peer),
+                            *static_cast<const float4 *>(from),
+                            cluster_address(barrier(trip), peer));
+    }
+
+    // Sends the block's runs of `a` to the other blocks, and waits for all of theirs.
+    static INGOT_DEVICE void exchange_factor(const Crew &crew, int trip, const Element *a)
+    {
+        constexpr unsigned width = 16 / sizeof(Element), row_pieces = P::k / K::parts / width;
+        constexpr unsigned pieces = P::matrices * rows * row_pieces, sent = pieces * (K::parts - 1);
+
+        if (threadIdx.x == 0)
+            mbarrier_arrive_expect(barrier(trip), 16 * sent);
+#pragma unroll 4
+        for (unsigned i = threadIdx.x; i < sent; i += K::threads) {
+            const int row = i % pieces / row_pieces, column = crew.index_of(i % row_pieces * width);
+
+            send(crew, trip, a + row * P::pitch + column, i / pieces);
+        }
+        mbarrier_wait(barrier(trip), trip / 2 & 1);
+    }
+
+    // Likewise the warp's tiles.
+    static INGOT_DEVICE void exchange_result(const Crew &crew, int trip, Result result)
     {
         const int own = (tiles - crew.rank + K::cluster - 1) / K::cluster;
 
@@ -217,29 +258,26 @@ struct LoopProduct {
         __syncwarp();
         for (int turn = 0; tile_number(crew, turn) < tiles; turn++) {
 #pragma unroll 4
-            for (int i = crew.lane; i < 4 * rows * (K::cluster - 1); i += 32) {
-                const int peer = (crew.rank + 1 + i / (4 * rows)) % K::cluster;
-                const float *from =
-                    tile_result(result, tile_number(crew, turn), i / 4 % rows) + i % 4 * 4;
-
-                cluster_store_async(cluster_address(shared_address(from), peer),
-                                    *reinterpret_cast<const float4 *>(from),
-                                    cluster_address(barrier(trip), peer));
-            }
+            for (int i = crew.lane; i < 4 * rows * (K::cluster - 1); i += 32)
+                send(crew, trip,
+                     tile_result(result, tile_number(crew, turn), i / 4 % rows) + i % 4 * 4,
+                     i / (4 * rows));
         }
         mbarrier_wait(barrier(trip), trip / 2 & 1);
     }
 
     // The block synchronises after it.
-    INGOT_DEVICE void multiply(const Crew &crew, int trip, const Element *a, float *result) const
+    INGOT_DEVICE void multiply(const Crew &crew, int trip, const Element *a, Result result) const
     {
+        if constexpr (K::parts > 1)
+            exchange_factor(crew, trip, a);
 #pragma unroll 1
         for (int turn = 0; turn < turns && tile_number(crew, turn) < tiles; turn += abreast) {
 #pragma unroll 1
             for (int row = 0; row < rows; row += Sums::height)
                 multiply_tiles(crew, turns > abreast ? turn : 0, row, a, result);
         }
-        if constexpr (K::cluster > 1)
-            exchange(crew, trip, result);
+        if constexpr (K::cluster > K::parts)
+            exchange_result(crew, trip, result);
     }
 };
