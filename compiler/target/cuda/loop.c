@@ -51,7 +51,7 @@ static double phase_cycles(const Problem *q, const Choice *c, const LoopPhase *p
                            double instructions)
 {
     const double lanes = phase->counter ? 32 : 1;
-    const double items = (double)(c->group * phase->body.chunks / c->parts) * lanes;
+    const double items = (double)(c->group * phase->body.chunks) * lanes / (double)c->parts;
     const double each = instructions / lanes + (phase->counter ? q->fit->merge_instructions : 0);
     const double rounds = ceil(items / c->threads);
     const double waiting = q->fit->instruction_cycles * each * (1 + rounds) / 2;
