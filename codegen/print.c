@@ -124,10 +124,8 @@ bool print_has_approximation(const Expr *x, bool exponent)
 
 static const char *select_text(Printer *p, DType t, const char *const in[])
 {
-    const char *own = p->dialect ? p->dialect->select(t) : NULL;
-
-    if (own || t == DT_F32)
-        return TEXT(p, "%s(%s, %s, %s)", own ? own : "pick_f32", in[0], in[1], in[2]);
+    if (t == DT_F32)
+        return TEXT(p, "pick_f32(%s, %s, %s)", in[0], in[1], in[2]);
     return TEXT(p, "%s ? %s : %s", in[0], in[1], in[2]);
 }
 
@@ -135,10 +133,15 @@ const char *print_map(Printer *p, const Expr *x)
 {
     const DType from = x->operands[x->operand_count - 1]->dtype;
     const bool cheap = p->approximate && print_has_approximation(x, p->exponent);
+    const char *own = p->dialect ? p->dialect->function(x) : NULL;
     const char *in[MAX_ARITY] = {"", "", ""};
 
     for (int i = 0; i < x->operand_count; i++)
         in[i] = compute(p, x->operands[i]);
+    if (own && x->operand_count == 2)
+        return TEXT(p, "%s(%s, %s)", own, in[0], in[1]);
+    if (own)
+        return TEXT(p, "%s(%s, %s, %s)", own, in[0], in[1], in[2]);
     if (cheap && x->fn == FN_DIV)
         return TEXT(p, "div_approximate(%s, %s)", in[0], in[1]);
     if (cheap)

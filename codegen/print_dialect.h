@@ -6,8 +6,9 @@
 #include "codegen/print.h"
 
 typedef struct Dialect {
-    /* The function that chooses between two values of this type; NULL for the usual form. */
-    const char *(*select)(DType t);
+    /* The function that computes this map from its two or three operands; NULL for the usual form.
+     */
+    const char *(*function)(const Expr *x);
 
     /* May compute `x`, or its operands, into arrays ahead of the loop that would compute it. */
     void (*hoist)(Printer *p, const Expr *x);

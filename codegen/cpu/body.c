@@ -114,8 +114,9 @@ static void emit_addresses(Emitter *e, Printer *p, const Operand *x, int64_t run
     emit_line(e->writer, "const int64_t chunk = run * %" PRId64 ";", run / x->lanes);
     address = arena_format(e->arena, "&p%d[%s]", x->arg, print_uniform(p, x->index));
     if (x->valid)
-        address = arena_format(e->arena, "%s ? %s : %s", print_uniform(p, x->valid), address,
-                               cpu_zeros(e, x->value->dtype, run));
+        address = arena_format(
+            e->arena, "%s ? %s : %s", print_uniform(p, x->valid), address,
+            cpu_zeros(e, x->value->dtype, run * cpu_groups_abreast(e->kernel, e->solution)));
     emit_line(e->writer, "table[i * %" PRId64 " + run] = %s;", runs, address);
     cpu_loop_end(p, mark);
 }
@@ -206,23 +207,61 @@ static bool has_stores(const Body *body, bool per_row)
     return false;
 }
 
+void cpu_emit_prefetch(Emitter *e, Printer *p, int arg, const Expr *index, const char *bytes)
+{
+    const int lanes = p->lanes, mark = print_mark(p);
+
+    if (index->loads || !index_is_adjacent(index, lanes))
+        return;
+    emit_open(e->writer, "for (int64_t lane = 0, at[1]; lane < %d; lane += CACHE_LINE / %d)", lanes,
+              dtype_bytes(e->kernel->args.items[arg].dtype));
+    p->lanes = 1;
+    print_into(p, "at", index);
+    p->lanes = lanes;
+    emit_line(e->writer, "prefetch_far(p%d + at[0], %s);", arg, bytes);
+    cpu_loop_end(p, mark);
+}
+
+/* Among many streams of loads, the hardware loses that of the stores, and each waits for its line.
+ */
+static void emit_store_prefetches(Emitter *e, Printer *p, const Body *body)
+{
+    for (int i = 0; i < body->stores.count && solution_get(e->solution, "ahead"); i++) {
+        const Store *s = &body->stores.items[i];
+
+        if (s->arg != NO_ARG && !s->per_row)
+            cpu_emit_prefetch(e, p, s->arg, s->index,
+                              cpu_number(e, solution_get(e->solution, "ahead")));
+    }
+}
+
 void cpu_emit_rows(Emitter *e)
 {
     const Body *body = &e->kernel->body;
     const int64_t piece = solution_get(e->solution, "piece");
     const int64_t pieces = max64(ceil_div(body->chunks, piece), 1);
     Writer *w = e->writer;
+    const StretchList stretches = e->solution->family == &cpu_stretch_family
+                                      ? cpu_stretches(e->arena, e->kernel)
+                                      : (StretchList){0};
     Printer p = cpu_open(e, "run", run_signature, body->lanes);
+
+    cpu_declare_stretches(e, stretches);
+
     const int unit = cpu_loop(&p, "unit", "call->first", "call->end");
 
-    emit_line(w, "const int64_t row = unit / %" PRId64 ";", pieces);
+    emit_line(w, "const int64_t row = %s;",
+              cpu_row_in_turn(e, stretches, arena_format(e->arena, "unit / %" PRId64, pieces)));
     emit_line(w, "const int64_t first = unit %% %" PRId64 " * %" PRId64 ";", pieces, piece);
     emit_line(w, "const int64_t end = lesser(first + %" PRId64 ", %" PRId64 ");", piece,
               body->chunks);
+    cpu_start_stretches(e, &p, stretches);
     cpu_emit_stages(e, &p, body);
     if (has_stores(body, false)) {
         const int mark = cpu_loop(&p, "chunk", "first", "end");
 
+        emit_store_prefetches(e, &p, body);
+        cpu_load_stretches(e, &p, stretches);
         print_stores(&p, body, false);
         cpu_loop_end(&p, mark);
     }

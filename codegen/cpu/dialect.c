@@ -1,10 +1,19 @@
 /* Spells the loops over the lanes so that C compilers, and GCC above all, make vectors of them. */
 #include "codegen/cpu/emitter.h"
 
-/* As a call, a choice keeps the compiler from sinking a load into a branch it cannot vectorise. */
-static const char *select_function(DType t)
+#include <math.h>
+
+/* As a call, a choice keeps the compiler from sinking a load into a branch it cannot vectorise. A
+ * bound that is a number needs no test for NaN. */
+static const char *own_function(const Expr *x)
 {
-    return t == DT_I32 ? "(int32_t)pick_bits" : NULL;
+    const Expr *last = x->operands[x->operand_count - 1];
+
+    if (x->fn == FN_SELECT)
+        return last->dtype == DT_I32 ? "(int32_t)pick_bits" : NULL;
+    if (last->dtype != DT_F32 || last->kind != EX_CONST || isnan(last->value.f))
+        return NULL;
+    return x->fn == FN_MAX ? "at_least_f32" : x->fn == FN_MIN ? "at_most_f32" : NULL;
 }
 
 bool cpu_makes_bytes(const Expr *x)
@@ -119,7 +128,7 @@ static void step_fold(Printer *p, const char *array, const Expr *fold, bool unro
 }
 
 const Dialect cpu_dialect = {
-    .select = select_function,
+    .function = own_function,
     .hoist = part_bytes,
     .start_fold = start_fold,
     .step_fold = step_fold,

@@ -52,6 +52,16 @@ bool cpu_makes_bytes(const Expr *x); /* whether it turns an f32 into a byte */
 /* body.c: computes the body's stages for the row in scope. */
 void cpu_emit_stages(Emitter *e, Printer *p, const Body *body);
 
+/* stretch.c: the parts of a row kernel before its units, at the start of each, and at the start of
+ * each chunk. The last makes the printer know the loads. */
+void cpu_declare_stretches(Emitter *e, StretchList all);
+void cpu_start_stretches(Emitter *e, Printer *p, StretchList all);
+void cpu_load_stretches(Emitter *e, Printer *p, StretchList all);
+const char *cpu_row_in_turn(Emitter *e, StretchList all, const char *turn);
+
+/* Asks for the memory that lies `bytes` after a chunk, if its lanes are adjacent. */
+void cpu_emit_prefetch(Emitter *e, Printer *p, int arg, const Expr *index, const char *bytes);
+
 /* Defines KERNEL_role as a Fetch (see kernel.h) of the operand, or of the product's prologue.
  */
 void cpu_emit_fetch(Emitter *e, const char *role, const Operand *x, int64_t run);

@@ -3,22 +3,26 @@
 
 enum { PREFETCHED_CHUNKS = 1024 }; /* a smaller result is likely to be in the cache */
 
-/* Asks for the element that the same row will use in the next tile. */
-static void emit_prefetch(Emitter *e, Printer *p, const Body *body, int arg, const Expr *index)
+/* How far ahead of `index` to prefetch. Low blocks of rows soon come back to the same column; else
+ * it is what the same row will use in the next tile. */
+static const char *prefetch_distance(const Emitter *e, const Body *body, int arg, const Expr *index)
 {
     const Product *product = &e->kernel->product;
-    const int64_t elements = product->layout.panel / product->chunk_width * body->lanes;
-    const int mark = print_mark(p);
+    const int bytes = dtype_bytes(e->kernel->args.items[arg].dtype);
+    int64_t stride;
 
-    if (index->loads || !(index->vars & VAR_BIT(VAR_ROW)) || !index_is_adjacent(index, body->lanes))
-        return;
-    emit_open(e->writer, "for (int64_t lane = 0, at[1]; lane < 1; lane++)");
-    p->lanes = 1;
-    print_into(p, "at", index);
-    p->lanes = body->lanes;
-    emit_line(e->writer, "prefetch_far(p%d + at[0], TILE_PANELS * %" PRId64 ");", arg,
-              elements * dtype_bytes(e->kernel->args.items[arg].dtype));
-    cpu_loop_end(p, mark);
+    if (e->solution->family == &cpu_gemm_family && solution_get(e->solution, "resident") &&
+        index_stride(index, VAR_ROW, &stride))
+        return cpu_number(e, solution_get(e->solution, "grid.block_rows") * stride * bytes);
+    return arena_format(e->arena, "TILE_PANELS * %" PRId64,
+                        (int64_t)product->layout.panel / product->chunk_width * body->lanes *
+                            bytes);
+}
+
+static void emit_prefetch(Emitter *e, Printer *p, const Body *body, int arg, const Expr *index)
+{
+    if (index->vars & VAR_BIT(VAR_ROW))
+        cpu_emit_prefetch(e, p, arg, index, prefetch_distance(e, body, arg, index));
 }
 
 /* Tiles go down the result's columns, which no hardware prefetcher follows. */
@@ -200,21 +204,24 @@ static void describe_weights(Emitter *e)
 static void describe_grid(Emitter *e, int64_t rows)
 {
     const Product *product = &e->kernel->product;
+    const int64_t groups = cpu_groups_abreast(e->kernel, e->solution);
 
-    cpu_member(e, "grid.batches", product->batch);
+    cpu_member(e, "grid.batches", product->batch / groups);
     cpu_member(e, "grid.rows", rows);
-    emit_line(e->writer, ".grid.panels = (%" PRId64 " + PANEL - 1) / PANEL,", product->n);
+    emit_line(e->writer, ".grid.panels = %" PRId64 " * ((%" PRId64 " + PANEL - 1) / PANEL),",
+              groups, product->n);
 }
 
 static void emit_winograd(Emitter *e)
 {
     const Im2col *conv = &e->kernel->product.im2col;
     const char *input = float_format(e->kernel->args.items[conv->input].dtype);
-    const char *name = arena_format(e->arena, "transform_%s_%s", input, weight_format(e));
+    const int taps = (int)solution_get(e->solution, "taps");
+    const char *name = arena_format(e->arena, "transform%d_%s_%s", taps, input, weight_format(e));
 
     cpu_define(e, name,
-               arena_format(e->arena, "DEFINE_TRANSFORMS(%s, FORMAT_%s, FORMAT_%s)", name, input,
-                            weight_format(e)));
+               arena_format(e->arena, "DEFINE_TRANSFORMS(%s, %d, FORMAT_%s, FORMAT_%s)", name, taps,
+                            input, weight_format(e)));
     emit_finish(e);
     cpu_describe(e, "Winograd");
     cpu_member(e, "channels", conv->channels);
@@ -230,7 +237,45 @@ static void emit_winograd(Emitter *e)
     describe_weights(e);
     emit_line(e->writer, ".transform_input = %s_input,", name);
     emit_line(e->writer, ".transform_filters = %s_filters,", name);
+    emit_line(e->writer, ".transform_output = %s_output,", name);
     describe_grid(e, cpu_winograd_squares(conv));
+    cpu_member_function(e, "finish");
+    cpu_describe_end(e);
+}
+
+/* The weights are the diagonals of `b`. */
+static void emit_filter(Emitter *e)
+{
+    static const Signature signature = {"void", ", int64_t batch, float *restrict weights",
+                                        ", batch, weights"};
+    const Operand *b = &e->kernel->product.b;
+    Printer p = cpu_open(e, "filter", signature, 1);
+    const int taps = cpu_loop(&p, "chunk", "0", cpu_number(e, b->chunks));
+    const int channels = cpu_loop(&p, "lane", "0", cpu_number(e, b->lanes));
+
+    emit_line(e->writer, "const int64_t row = lane;");
+    emit_line(e->writer, "weights[chunk * PANEL + lane] = %s;", print_in_lane(&p, b->value));
+    cpu_loop_end(&p, channels);
+    cpu_loop_end(&p, taps);
+    cpu_close(e, "filter", signature);
+}
+
+static void emit_depthwise(Emitter *e)
+{
+    const Product *product = &e->kernel->product;
+    const int64_t groups = cpu_groups_abreast(e->kernel, e->solution);
+
+    cpu_emit_fetch(e, "a", &product->a, solution_get(e->solution, "a_run"));
+    emit_filter(e);
+    emit_finish(e);
+    cpu_describe(e, "Depthwise");
+    cpu_member(e, "group", product->n);
+    cpu_member(e, "channels", groups * product->n);
+    cpu_member(e, "grid.batches", product->batch / groups);
+    cpu_member(e, "grid.rows", product->m);
+    emit_line(e->writer, ".grid.panels = (%" PRId64 " + PANEL - 1) / PANEL,", groups * product->n);
+    cpu_member_function(e, "a");
+    cpu_member_function(e, "filter");
     cpu_member_function(e, "finish");
     cpu_describe_end(e);
 }
@@ -311,6 +356,10 @@ void cpu_emit_product(Emitter *e)
 
     if (family == &cpu_winograd_family) {
         emit_winograd(e);
+        return;
+    }
+    if (family == &cpu_depthwise_family) {
+        emit_depthwise(e);
         return;
     }
     if (product->prologue.stores.count)

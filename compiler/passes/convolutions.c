@@ -4,12 +4,13 @@
  *    few to fill a tensor core's chunks.
  *  - What then looks at one pixel at a time is a contraction.
  *  - For tensor cores, narrow groups are merged, with zeros between their weights.
- *  - On a GPU, any other depthwise convolution is marked to run as a product too.
+ *  - Any other depthwise convolution is marked to run as a product too, where that is faster.
  *
  * Such zeros would spread an infinity as NaN, so the kernel is told: see Product.sparse. */
 #include "passes/filters.h"
 
 #include "passes/layout.h"
+#include "target/cpu/cpu.h"
 #include "target/cuda/limits.h"
 
 enum { CHUNK = 8, SLAB = 64 }; /* channels in a load, and in a stage of a product's pipeline */
@@ -181,8 +182,14 @@ static int channels_abreast(const Conv *c, const PassOptions *options)
     const int64_t taps = shape_stride(c->w->shape, 0), pixels = shape_count(c->result) / c->groups;
     int count = lanes_for(c->groups, CHUNK);
 
-    if (options->target.kind != TARGET_CUDA || options->lax || c->x->dtype == DT_F64 ||
-        !dtype_is_float(c->x->dtype) || taps <= (turns_axes(c->x) ? FEW_TAPS : 1))
+    if (options->lax || c->x->dtype == DT_F64 || !dtype_is_float(c->x->dtype))
+        return 0;
+    if (options->target.kind == TARGET_CPU)
+        return options->storage == DT_F32 && c->x->dtype == DT_F32 && taps > FEW_TAPS
+                   ? cpu_channels_abreast(options->target.machines[0], c->x->shape, c->result, taps,
+                                          turns_axes(c->x))
+                   : 0;
+    if (taps <= (turns_axes(c->x) ? FEW_TAPS : 1))
         return 0;
     while (count && !cuda_takes_depthwise(c->spatial, taps * count, pixels))
         count /= 2;

@@ -52,7 +52,7 @@ static Route gather_route(const Node *n, int operand, int axis)
 /* The CPU may convolve by Winograd's method, which mixes neighbouring results. */
 static Route window_route(const PassOptions *options, const Node *n, int operand, int axis)
 {
-    enum { MIXED = 3 };
+    enum { MIXED = 4 };
 
     if (operand > 0 || axis == 0 || axis == n->shape.rank - 1)
         return along_if(operand == 0 && (axis == 0 || n->op == OP_WINDOW), axis);

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+import torch
 from ml_dtypes import float8_e4m3fn
 from safetensors.numpy import load_file
 
@@ -82,6 +83,47 @@ def add_weight_products(s):
         y = np.einsum("bhwgcij,goijc->bhwgo", windows, w.reshape(2, n, 3, 3, channels))
         expression = f"convolve({s.input(x)}, {s.weight(w)}, [1, 1], [1, 1], [1, 1], [1, 1], 2)"
         s.expect(expression, y.reshape(1, 10, 9, 2 * n))
+
+
+def add_convolution(s, shape, filters, dtype=np.float32, transposed=False, last=True, **how):
+    """`shape` has the channels first, and with `last` the model's tensors have them last."""
+    x, w = s.draw(*shape), s.draw(*filters)
+    name = "conv_transpose" if transposed else "conv"
+    convolve = getattr(torch.nn.functional, f"{name}{x.ndim - 2}d")
+    y = convolve(torch.tensor(x).double(), torch.tensor(w).double(), **how).numpy()
+    port = s.input((np.moveaxis(x, 1, -1) if last else x).astype(dtype))
+    operand = f"moveaxis(f32({port}), -1, 1)" if last else port
+    settings = "".join(f", {key} = {value}" for key, value in how.items())
+    call = f"{name}({operand}, {s.weight(w)}{settings})"
+    s.expect(f"moveaxis({call}, 1, -1)" if last else call, np.moveaxis(y, 1, -1) if last else y)
+
+
+def add_convolutions(s):
+    # Groups of half a panel, of one and a half, and deeper than a slice.
+    add_convolution(s, (2, 40, 9, 11), (40, 8, 3, 3), groups=5, padding=1)
+    add_convolution(s, (1, 48, 13, 12), (72, 16, 3, 3), groups=3, padding=1, stride=2)
+    add_convolution(s, (1, 480, 50), (16, 240, 5), groups=2, padding=2)
+
+    # Depthwise: with half a panel over, with channels first, and with windows to convert.
+    add_convolution(s, (2, 40, 9, 11), (40, 1, 5, 5), groups=40, padding=4, dilation=2)
+    add_convolution(s, (2, 48, 61), (48, 1, 15), last=False, groups=48, padding=7)
+    add_convolution(s, (1, 32, 4, 5, 7), (32, 1, 3, 3, 3), np.float16, groups=32, padding=1)
+
+    # Winograd's method for two taps.
+    add_convolution(s, (2, 136, 18, 14), (40, 136, 2, 2), padding=1)
+    add_convolution(s, (2, 32, 13, 9), (32, 9, 4, 4), transposed=True, stride=2, padding=1)
+
+
+def add_stretched_rows(s):
+    x = s.draw(2, 5, 23, 3)
+    source, expected = f"moveaxis({s.input(x)}, 3, 1)", np.moveaxis(x, 3, 1)
+    ordered = np.arange(4112) * 19 // 4112 + 2
+    for places in ordered, ordered[::-1].copy(), s.rng.integers(0, 23, 48):
+        s.expect(f"take({source}, {s.input(places)}, 3)", expected[..., places])
+
+    x = s.draw(1, 3, 7, 20)
+    y = torch.nn.functional.interpolate(torch.tensor(x).double(), (14, 80), mode="bilinear")
+    s.expect(f'resize({s.input(x)}, [14, 80], mode = "bilinear")', y.numpy())
 
 
 def add_other_products(s):
@@ -180,6 +222,8 @@ def add_rows(s):
 
 
 PARTS = (add_weight_products, add_other_products, add_quantized_products, add_attention, add_rows)
+IMAGE_PARTS = (add_convolutions, add_stretched_rows)
+EACH_SUITE = pytest.mark.parametrize("parts", [PARTS, IMAGE_PARTS], ids=["general", "images"])
 
 
 @functools.cache
@@ -216,12 +260,40 @@ def test_every_family_is_right_and_the_same_at_any_thread_count(compiler):
     verify_at_any_thread_count(program, s)
 
 
+def test_images_are_right_and_the_same_at_any_thread_count(compiler):
+    s = suite_of(*IMAGE_PARTS)
+    program = build(compiler, s)
+    families = [kernel["solutions"][0].split()[0] for kernel in program.plan["kernels"]]
+    assert families.count("cpu_winograd") == 2 and families.count("cpu_stretch") >= 3
+    assert families.count("cpu_depthwise") >= 2  # AVX-512 has no half of a panel
+
+    verify_at_any_thread_count(program, s)
+
+
+def test_what_is_not_finite_stays_in_its_channel_and_its_windows(compiler):
+    s = Suite()
+    x, depthwise, square = s.draw(1, 32, 19, 19), s.draw(32, 1, 5, 5), s.draw(32, 32, 2, 2)
+    x[0, 3, 4, 4], x[0, 20, 12, 9] = np.inf, np.nan
+    for w, groups in (depthwise, 32), (square, 1):
+        y = torch.conv2d(torch.tensor(x).double(), torch.tensor(w).double(), None, 1, 1, 1, groups)
+        s.expect(f"conv({s.input(x)}, {s.weight(w)}, padding = 1, groups = {groups})", y.numpy())
+    x = np.resize(np.float32([np.nan, -np.inf, -1, 0, 3, 6, 7, np.inf]), 64)
+    s.expect(f"clamp({s.input(x)}, 0, 6)", np.clip(x, 0, 6))
+
+    program = build(compiler, s)
+    assert all(f"cpu_{name}" in str(program.plan["kernels"]) for name in ("depthwise", "winograd"))
+    outputs = program.run(s.inputs)
+    for i, (expression, value) in enumerate(s.cases):
+        np.testing.assert_allclose(outputs[f"y{i}"], value, atol=1e-3, err_msg=expression)
+
+
 @pytest.mark.skipif(not processor_has("avx2"), reason="needs AVX2")
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("bf16", 5e-3)])
-def test_tiles_of_several_panels(compiler, dtype, tolerance):
+@EACH_SUITE
+def test_tiles_of_several_panels(compiler, parts, dtype, tolerance):
     """Only AVX-512 has them. Without its instructions, the same C runs on AVX2."""
-    s = suite_of(add_weight_products, add_other_products, add_quantized_products, add_attention)
+    s = suite_of(*(part for part in parts if part is not add_rows))
     use_cc(compiler, "cc", "-mno-avx512f -Wno-psabi '-D__builtin_cpu_supports(feature)=1'")
     verify_at_any_thread_count(
         build(compiler, s, "--arch", "avx512", "--dtype", dtype), s, tolerance
@@ -249,6 +321,12 @@ def test_the_checker_allows_for_rounding_that_comes_from_neighbours(compiler):
     compiler.check(source, inputs={"x": x})
 
 
+@pytest.mark.slow
+def test_the_checker_passes_the_image_families(compiler):
+    s = suite_of(*IMAGE_PARTS)
+    compiler.check(s.source, weights=s.weights, inputs=s.inputs)
+
+
 def test_infinities_and_nans_reach_a_quantized_product(compiler):
     source = "entry f(x: f32[3, 64]) -> (y) { return linear(weights.w, x, 16, bits = 4) }"
     x = np.zeros((3, 64), np.float32)
@@ -262,8 +340,9 @@ def test_infinities_and_nans_reach_a_quantized_product(compiler):
 @pytest.mark.parametrize("cc", ["gcc", pytest.param("clang", marks=needs("clang"))])
 @pytest.mark.parametrize("arch", ["avx512", "avx2", "portable"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("f16", 6e-4), ("bf16", 5e-3)])
-def test_each_processor_and_c_compiler(compiler, cc, arch, dtype, tolerance):
-    s = suite_of(*PARTS)
+@EACH_SUITE
+def test_each_processor_and_c_compiler(compiler, parts, cc, arch, dtype, tolerance):
+    s = suite_of(*parts)
     use_cc(compiler, cc, "-Werror")
     program = build(compiler, s, "--arch", arch, "--dtype", dtype)
     if arch != "portable" and not processor_has(arch):
@@ -273,8 +352,9 @@ def test_each_processor_and_c_compiler(compiler, cc, arch, dtype, tolerance):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-def test_under_sanitizers(compiler, sanitizer):
-    s = suite_of(*PARTS)
+@EACH_SUITE
+def test_under_sanitizers(compiler, parts, sanitizer):
+    s = suite_of(*parts)
     use_cc(compiler, "cc", f"-fsanitize={sanitizer} -fno-sanitize-recover=all")
     s.verify(build(compiler, s, "--arch", "portable").run(s.inputs, "--threads", 5, "--repeat", 3))
 
@@ -282,8 +362,9 @@ def test_under_sanitizers(compiler, sanitizer):
 @pytest.mark.slow
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("f16", 6e-4)])
-def test_arm(compiler, dtype, tolerance):
-    s = suite_of(*PARTS)
+@EACH_SUITE
+def test_arm(compiler, parts, dtype, tolerance):
+    s = suite_of(*parts)
     use_cc(compiler, "aarch64-linux-gnu-gcc", "-Werror")
     program = build(compiler, s, "--arch", "neon", "--dtype", dtype)
     output = compiler.fresh("outputs.safetensors")
@@ -330,7 +411,7 @@ def test_every_tap_of_a_depthwise_filter_is_a_vector_operation(compiler):
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 4), (6, 6), (1, 8), (2, 4)])
 def test_narrow_groups_share_their_loads(compiler, inputs, outputs):
     """An infinity stays in its group."""
-    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     x = rng.standard_normal((1, 16 * inputs, 13, 12), np.float32)
     w = rng.standard_normal((16 * outputs, inputs, 3, 3), np.float32)
     x[0, 5, 0, 3] = np.inf

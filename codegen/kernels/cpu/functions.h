@@ -63,6 +63,17 @@ CPU_INLINE float pick_f32(bool condition, float a, float b)
     return bits_float(pick_bits(condition, float_bits(a), float_bits(b)));
 }
 
+/* The maximum and the minimum with a bound that is no NaN. An `x` that is one stays. */
+CPU_INLINE float at_least_f32(float x, float bound)
+{
+    return pick_f32(x <= bound, bound, x);
+}
+
+CPU_INLINE float at_most_f32(float x, float bound)
+{
+    return pick_f32(x >= bound, bound, x);
+}
+
 CPU_INLINE float bf16_to_f32(bf16 x)
 {
     return bits_float((uint32_t)x.bits << 16);

@@ -2,7 +2,10 @@
  *
  * A thread's tiles run down a block of rows, then across its panels, then on to the next block. So
  * a block of `a` stays in the second-level cache, and the next slice of weights arrives while one
- * is used. */
+ * is used. Where all the weights stay in that cache, the next block of `a` arrives instead.
+ *
+ * A convolution's groups lie side by side in each pixel, and so they do in the grid: as the panels
+ * of one batch. A block's addresses then serve every group, and each pixel is brought in once. */
 #ifndef INGOT_KERNELS_CPU_GEMM_H
 #define INGOT_KERNELS_CPU_GEMM_H
 
@@ -13,6 +16,7 @@ typedef struct {
     Grid grid;
     int64_t n, depth;
     int64_t slice; /* of the depth */
+    bool resident; /* the weights stay in the cache */
     int64_t a_run, b_run;
     bool a_cut; /* padding cuts some runs, which are computed */
     Fetch *a;
@@ -71,48 +75,79 @@ CPU_INLINE void gemm_weights(const Gemm *g, const GemmSpace *s, const Panel *pan
         t->b = (const float *)panels->codes + k * PANEL;
         t->b_stride = g->depth * PANEL;
     }
-    t->ahead = panels->codes + next * format_step(g->weights.format);
+    if (!g->resident)
+        t->ahead = panels->codes + next * format_step(g->weights.format);
 }
 
-/* Computes a block of rows in `width` panels, from `panel`. */
-CPU_INLINE void gemm_strip(const Gemm *g, const Call *call, const GemmSpace *s, Rows block,
-                           int64_t panel, int width)
+/* Sets the prefetches of a block's tiles. */
+CPU_INLINE void gemm_pace(const Gemm *g, const GemmSpace *s, int64_t rows, int64_t panels, Tile *t)
 {
-    const int64_t columns = lesser(width * PANEL, g->n - panel * PANEL);
-    Tile t = {.panels = width,
-              .runs = s->runs,
+    if (g->resident) {
+        const int64_t tiles = parts(panels, TILE_PANELS) * parts(rows, TILE_ROWS);
+
+        tile_follow(t, s->a_table, rows, tiles * parts(g->depth, TILE_UNROLL));
+    } else if (!g->b) {
+        tile_pace(t, format_step(g->weights.format), rows);
+        t->ahead_stride = g->depth * format_step(g->weights.format);
+    }
+}
+
+/* Computes a block of rows in the tile's panels, from `panel`. */
+CPU_INLINE void gemm_strip(const Gemm *g, const Call *call, const GemmSpace *s, Rows block,
+                           int64_t panel, Tile *t)
+{
+    const int64_t columns = lesser(t->panels * PANEL, g->n - panel * PANEL);
+    const bool half = HALF_PANEL < PANEL && columns <= HALF_PANEL;
+    Panel weights[TILE_PANELS];
+
+    if (g->b)
+        g->b(call, (Rows){block.batch, 0, panel * PANEL, columns}, s->b_rows, s->b_table);
+    for (int p = 0; p < t->panels && !g->b; p++)
+        weights[p] = weights_panel(&g->weights, call, block.batch, panel + p);
+    for (int64_t k = 0; k < g->depth; k += g->slice) {
+        t->a = s->a_table + (k ? k / t->run : 0);
+        t->skip = k ? k % t->run : 0;
+        t->depth = lesser(g->slice, g->depth - k);
+        t->sums = s->sums;
+        t->resumes = k > 0;
+        if (g->b)
+            gemm_pack(s, columns, k, t);
+        else
+            gemm_weights(g, s, weights, k, t);
+        for (int64_t r = 0; r < block.count; r += t->rows, t->a += t->rows * t->runs) {
+            t->rows = tile_height(block.count - r);
+            (half ? tile_multiply_half : tile_multiply)(t);
+            for (int p = 0; p < t->panels && k + t->depth == g->depth; p++)
+                g->finish(call, &(Rows){block.batch, 0, block.first + r, t->rows},
+                          (panel + p) * PANEL, t->sums + p * t->sum_stride);
+            tile_advance(t);
+        }
+    }
+}
+
+/* Computes a block of rows in the share's panels. No strip crosses from one group to the next. */
+CPU_INLINE void gemm_block(const Gemm *g, const Call *call, const GemmSpace *s, Rows block,
+                           Share share)
+{
+    const int64_t panels = parts(g->n, PANEL);
+    Tile t = {.runs = s->runs,
               .run = s->run,
               .b = s->slices,
               .b_stride = g->slice * PANEL,
               .sum_stride = s->sum_stride,
               .ahead = s->slices};
-    Panel weights[TILE_PANELS];
 
-    if (g->b) {
-        g->b(call, (Rows){block.batch, 0, panel * PANEL, columns}, s->b_rows, s->b_table);
-    } else {
-        for (int p = 0; p < width; p++)
-            weights[p] = weights_panel(&g->weights, call, block.batch, panel + p);
-        tile_pace(&t, format_step(g->weights.format), block.count);
-        t.ahead_stride = g->depth * format_step(g->weights.format);
-    }
-    for (int64_t k = 0; k < g->depth; k += g->slice) {
-        t.a = s->a_table + k / t.run;
-        t.skip = k % t.run;
-        t.depth = lesser(g->slice, g->depth - k);
-        t.sums = s->sums;
-        t.resumes = k > 0;
-        if (g->b)
-            gemm_pack(s, columns, k, &t);
-        else
-            gemm_weights(g, s, weights, k, &t);
-        for (int64_t r = 0; r < block.count; r += t.rows, t.a += t.rows * t.runs) {
-            t.rows = tile_height(block.count - r);
-            tile_multiply(&t);
-            for (int p = 0; p < width && k + t.depth == g->depth; p++)
-                g->finish(call, &(Rows){block.batch, 0, block.first + r, t.rows},
-                          (panel + p) * PANEL, t.sums + p * t.sum_stride);
-            tile_advance(&t);
+    g->a(call, block, s->a_rows, s->a_table);
+    gemm_pace(g, s, block.count, share.end_panel - share.first_panel, &t);
+    for (int64_t group = share.first_panel / panels; group * panels < share.end_panel; group++) {
+        const Rows own = {block.batch + group, 0, block.first, block.count};
+        const Share part = {.first_panel = greater(share.first_panel - group * panels, 0),
+                            .end_panel = lesser(share.end_panel - group * panels, panels)};
+
+        t.origin = group * s->run;
+        for (int64_t panel = part.first_panel; panel < part.end_panel; panel += t.panels) {
+            t.panels = share_width(&part, panel);
+            gemm_strip(g, call, s, own, panel, &t);
         }
     }
 }
@@ -123,15 +158,8 @@ CPU_FUNCTION void cpu_gemm(const Gemm *g, const Call *call)
     const Grid grid = grid_needed(g->grid, call->live_batches, call->live_rows);
     Share share = grid_share(&grid, call->share, call->shares);
 
-    for (Rows block; share_take(&share, &grid, &block);) {
-        g->a(call, block, s.a_rows, s.a_table);
-        for (int64_t panel = share.first_panel; panel < share.end_panel;) {
-            const int width = share_width(&share, panel);
-
-            gemm_strip(g, call, &s, block, panel, width);
-            panel += width;
-        }
-    }
+    for (Rows block; share_take(&share, &grid, &block);)
+        gemm_block(g, call, &s, block, share);
 }
 
 #endif

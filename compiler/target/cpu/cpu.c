@@ -14,9 +14,11 @@ typedef struct {
 } Processor;
 
 /* Without traps or errno, selects and square roots vectorise. Values wrap by unsigned arithmetic:
- * -fwrapv would hide from the vectoriser that indices do not. */
+ * -fwrapv would hide from the vectoriser that indices do not. Peeling unrolls the two or four
+ * vectors of a chunk; Clang does that unasked, and ignores the flag. */
 #define FLAGS                                                                                      \
-    "-O2 -ftree-vectorize -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+    "-O2 -ftree-vectorize -fopenmp-simd -ffp-contract=fast -fno-trapping-math -fno-math-errno "    \
+    "-fpeel-loops -Wno-ignored-optimization-argument"
 
 static const Processor avx512 = {
     {.name = "avx512", .kind = TARGET_CPU, .vector_floats = 16, .vector_registers = 32},
@@ -48,19 +50,11 @@ const Machine *const cpu_machines[] = {
 };
 
 const Family *const cpu_families[] = {
-    &cpu_loop_family,
-    &cpu_rows_family,
-    &cpu_scan_family,
-    &cpu_sort_family,
-    &cpu_gemm_family,
-    &cpu_winograd_family,
-    &cpu_gemv_family,
-    &cpu_dot_family,
-    &cpu_bytes_family,
-    &cpu_attention_family,
-    &cpu_decode_family,
-    &mpi_family,
-    NULL,
+    &cpu_loop_family,     &cpu_rows_family,      &cpu_stretch_family,
+    &cpu_scan_family,     &cpu_sort_family,      &cpu_gemm_family,
+    &cpu_winograd_family, &cpu_depthwise_family, &cpu_gemv_family,
+    &cpu_dot_family,      &cpu_bytes_family,     &cpu_attention_family,
+    &cpu_decode_family,   &mpi_family,           NULL,
 };
 
 const Machine *cpu_native_machine(void)

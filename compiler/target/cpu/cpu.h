@@ -26,6 +26,10 @@ extern const Family *const cpu_families[];
  * errors reach it. 0 for every solution, of any target, but a convolution by Winograd's method. */
 int cpu_error_reach(const Solution *s);
 
+/* How many of a depthwise convolution's channels are a group of cpu_depthwise; or 0 if a row kernel
+ * does better. With `turned`, that would have to gather the channels. */
+int cpu_channels_abreast(const Machine *m, Shape x, Shape result, int64_t taps, bool turned);
+
 /* See "What the passes ask" in target.h. A chunk has as many lanes as a panel has columns. */
 int cpu_panel(const Machine *m);
 bool cpu_takes_prologue(const Machine *m, const Product *p);

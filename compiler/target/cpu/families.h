@@ -16,7 +16,7 @@ enum {
 
 extern const Family cpu_rows_family, cpu_scan_family, cpu_sort_family, cpu_loop_family;
 extern const Family cpu_gemm_family, cpu_winograd_family, cpu_gemv_family, cpu_dot_family;
-extern const Family cpu_bytes_family;
+extern const Family cpu_bytes_family, cpu_depthwise_family, cpu_stretch_family;
 extern const Family cpu_attention_family, cpu_decode_family;
 
 /* Of the widest register tile: a whole number of panels. */
@@ -44,8 +44,23 @@ int64_t cpu_row_run(const Kernel *k, const Operand *x, DType dtype);
 /* Whether the product's `b` is a weight in a format that weights.h reads. */
 bool cpu_reads_panels(const Kernel *k);
 
+/* A load of floats whose index is some function of the row plus a multiple of `place`, which is the
+ * same in every row and has at most half as many values as a row has elements. */
+typedef struct {
+    const Expr *load, *place;
+} Stretch;
+
+typedef List(Stretch) StretchList;
+
+/* Those that cpu_stretch makes of a row kernel's loads. */
+StretchList cpu_stretches(Arena *a, const Kernel *k);
+
 /* An estimate for a loop's trips as kernels of their own. */
 double cpu_unrolled_us(Arena *a, const Machine *m, const Recurrence *r);
+
+/* How many of a product's batches lie side by side in the solution's grid: all, if they are the
+ * groups of a convolution that share their addresses (see gemm.h); else 1. */
+int64_t cpu_groups_abreast(const Kernel *k, const Solution *s);
 
 /* The squares of outputs that cpu_winograd divides a convolution into. */
 int64_t cpu_winograd_squares(const Im2col *conv);

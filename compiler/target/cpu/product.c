@@ -1,4 +1,5 @@
-/* The CPU families for products: cpu_gemm, cpu_winograd, cpu_gemv, cpu_bytes and cpu_dot. */
+/* The CPU families for products: cpu_gemm, cpu_winograd, cpu_depthwise, cpu_gemv, cpu_bytes and
+ * cpu_dot. */
 #include "target/cpu/families.h"
 
 enum {
@@ -7,8 +8,10 @@ enum {
     BLOCK_TILES = 24,              /* enough to pay for bringing a slice in */
     BLOCK_BYTES = 2 << 20, /* the most scratch for computed rows of `a`, unless one tile needs it */
     SHORTEST_RUN = 8,      /* below it, following addresses costs more than copying */
+    ADDRESS_CYCLES = 4,    /* of finding one run */
     STREAM_BYTES_PER_CYCLE = 6,
     RESIDENT_BYTES = 256 << 10,
+    MANY_ROWS = 1024,
     LOW_BLOCK_TILES = 4,
     LONGEST_SPAN = 128,
     FLOAT_STREAMS = 6,
@@ -18,6 +21,7 @@ enum {
     BYTE_SLICE_BYTES = 16 << 10,
     BYTE_BLOCK_TILES = 32,
     BYTE_BLOCK_BYTES = 384 << 10, /* of rows of `a`, which stay in the second-level cache */
+    WINOGRAD_POINTS = 6,          /* along one axis */
     /* Winograd's transforms of one filter, and of one channel of a square, in multiply-adds. */
     FILTER_TERMS = 300,
     INPUT_TERMS = 400,
@@ -93,14 +97,36 @@ static int64_t a_run(const Kernel *k, DType type, bool *cut)
     return run;
 }
 
+/* A group's run follows that of the one before it, if both are read where they lie. */
+static int64_t groups_abreast(const Kernel *k, int64_t run)
+{
+    const Product *p = &k->product;
+
+    return reads_pixels(k, DT_F32) && run == p->im2col.channels ? p->batch : 1;
+}
+
+int64_t cpu_groups_abreast(const Kernel *k, const Solution *s)
+{
+    if (s->family != &cpu_gemm_family && s->family != &cpu_depthwise_family)
+        return 1;
+    return groups_abreast(k, solution_get(s, "a_run"));
+}
+
+/* Whether so many bytes of weights need no prefetching: they stay in the second-level cache, or in
+ * the third while there are rows enough to make their first arrival count for nothing. */
+static bool stays_in_cache(const Product *p, int64_t bytes)
+{
+    return bytes <= (p->m >= MANY_ROWS ? 4 : 1) * RESIDENT_BYTES;
+}
+
 /* A tall block pays for bringing in `b`. If that stays in the cache anyway, a low one does better,
- * since it completes each row of the result sooner. */
-static int64_t block_tiles(const Product *p, bool computed, bool in_place)
+ * since it completes each row of the result sooner. `resident_bytes` is 0 if it does not. */
+static int64_t block_tiles(const Product *p, bool computed, int64_t resident_bytes)
 {
     const int64_t tile_bytes = CPU_TILE_ROWS * p->k * CPU_FLOAT_BYTES;
 
-    if (in_place && p->n * p->k * CPU_FLOAT_BYTES <= RESIDENT_BYTES)
-        return LOW_BLOCK_TILES;
+    if (resident_bytes)
+        return resident_bytes <= RESIDENT_BYTES ? LOW_BLOCK_TILES : 2 * LOW_BLOCK_TILES;
     return computed ? max64(min64(BLOCK_TILES, BLOCK_BYTES / tile_bytes), 1) : BLOCK_TILES;
 }
 
@@ -126,7 +152,7 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
 {
     const Product *p = &k->product;
 
-    if (expr_type(p->dtype) != DT_F32)
+    if (expr_type(p->dtype) != DT_F32 || p->im2col.depthwise)
         return;
 
     const int panel = cpu_panel(m);
@@ -137,7 +163,10 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     const bool computed = !run || cut;
     const int64_t b_run = panels ? 0 : cpu_row_run(k, &p->b, DT_F32);
     const bool in_place = panels && weight_bits(k) == 32;
-    const int64_t rows = min64(p->m, block_tiles(p, computed, in_place) * CPU_TILE_ROWS);
+    const int64_t bytes = groups_abreast(k, run) * p->n * p->k * CPU_FLOAT_BYTES;
+    const bool resident = in_place && stays_in_cache(p, bytes);
+    const int64_t rows =
+        min64(p->m, block_tiles(p, computed, resident ? bytes : 0) * CPU_TILE_ROWS);
     const int64_t deepest =
         (in_place ? WEIGHT_SLICE_BYTES : SLICE_BYTES) / (columns * CPU_FLOAT_BYTES);
     const int64_t slice = round_up(ceil_div(p->k, ceil_div(p->k, deepest)), 16);
@@ -157,6 +186,7 @@ static void propose_gemm(Arena *a, const Machine *m, const Kernel *k, SolutionLi
     solution_set(a, s, "a_run", run);
     solution_set(a, s, "a_cut", cut);
     solution_set(a, s, "b_run", b_run);
+    solution_set(a, s, "resident", resident && p->m > rows);
     cpu_reserve(s, rows * (run ? p->k / run : 1), CPU_POINTER_BYTES);
     cpu_reserve(s, computed ? rows * p->k : 0, CPU_FLOAT_BYTES);
     cpu_reserve(s, columns, CPU_POINTER_BYTES);
@@ -174,28 +204,39 @@ static bool suits_winograd(const Machine *m, const Kernel *k)
 
     if (conv->spatial != 2 || conv->input == NO_ARG || p->batch > 1)
         return false;
-    if (!cpu_reads_panels(k) || p->layout.bits)
+
+    const int64_t taps = conv->axes[0].taps;
+
+    if (!cpu_reads_panels(k) || p->layout.bits || taps < 2 || taps > 3)
         return false;
     for (int i = 0; i < 2; i++)
-        if (conv->axes[i].taps != 3 || conv->axes[i].stride != 1 || conv->axes[i].dilation != 1)
+        if (conv->axes[i].taps != taps || conv->axes[i].stride != 1 || conv->axes[i].dilation != 1)
             return false;
     return conv->channels >= 32 && conv->channels % m->vector_floats == 0 && p->n >= 32 &&
-           p->k == 9 * conv->channels && dtype_is_float(k->args.items[conv->input].dtype);
+           p->k == taps * taps * conv->channels && dtype_is_float(k->args.items[conv->input].dtype);
 }
 
 int64_t cpu_winograd_squares(const Im2col *conv)
 {
-    return conv->images * ceil_div(conv->output_size[0], 4) * ceil_div(conv->output_size[1], 4);
+    const int64_t side = WINOGRAD_POINTS + 1 - conv->axes[0].taps;
+
+    return conv->images * ceil_div(conv->output_size[0], side) *
+           ceil_div(conv->output_size[1], side);
 }
 
 int cpu_error_reach(const Solution *s)
 {
-    return s->family == &cpu_winograd_family ? 3 : 0;
+    return s->family == &cpu_winograd_family ? WINOGRAD_POINTS - (int)solution_get(s, "taps") : 0;
 }
 
 static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
 {
-    enum { POINTS = 36, PLANE_GAP = 16, INPUT_BYTES = 768 << 10, MOST_TILES = 5 };
+    enum {
+        POINTS = WINOGRAD_POINTS * WINOGRAD_POINTS,
+        PLANE_GAP = 16,
+        INPUT_BYTES = 768 << 10,
+        MOST_TILES = 5
+    };
     const Product *p = &k->product;
 
     if (!suits_winograd(m, k))
@@ -203,7 +244,8 @@ static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, Soluti
 
     const int panel = cpu_panel(m);
     const int columns = cpu_tile_columns(m);
-    const int64_t channels = p->im2col.channels;
+    const int64_t channels = p->im2col.channels, taps = p->im2col.axes[0].taps;
+    const double filter_cycles = (double)(taps * taps) * weight_cycles(k);
     const int64_t squares = cpu_winograd_squares(&p->im2col);
     const int64_t tile_bytes = POINTS * CPU_TILE_ROWS * channels * CPU_FLOAT_BYTES;
     const int64_t rows =
@@ -218,18 +260,59 @@ static void propose_winograd(Arena *a, const Machine *m, const Kernel *k, Soluti
         .unit_cycles = panel_filters * cpu_product_cycles(m, POINTS),
         .row_cycles = (double)channels *
                       (cpu_product_cycles(m, INPUT_TERMS) + reading_cycles(16 * CPU_FLOAT_BYTES)),
-        .panel_cycles =
-            panel_filters * (cpu_product_cycles(m, FILTER_TERMS) + 9 * weight_cycles(k)),
+        .panel_cycles = panel_filters * (cpu_product_cycles(m, FILTER_TERMS) + filter_cycles),
     };
     Solution *s = solution_add(a, list, &cpu_winograd_family);
 
+    solution_set(a, s, "taps", taps);
     solution_set(a, s, "slice", slice);
     cpu_reserve(s, POINTS * (rows * channels + PLANE_GAP), CPU_FLOAT_BYTES);
-    cpu_reserve(s, columns / panel * 6 * (slice * panel + PLANE_GAP), CPU_FLOAT_BYTES);
+    cpu_reserve(s, columns / panel * WINOGRAD_POINTS * (slice * panel + PLANE_GAP),
+                CPU_FLOAT_BYTES);
     cpu_reserve(s, POINTS * ((rows + CPU_TILE_LEAST_ROWS) | 1) * columns, CPU_FLOAT_BYTES);
     divide_grid(a, m, p, s, grid,
                 (double)ceil_div(p->n, panel) * panel_filters *
-                    (cpu_product_cycles(m, terms) + 9 * weight_cycles(k)));
+                    (cpu_product_cycles(m, terms) + filter_cycles));
+}
+
+/* A group is a panel, or half of one. Tiles pay where many windows use each pixel, and several
+ * panels use each address. */
+int cpu_channels_abreast(const Machine *m, Shape x, Shape result, int64_t taps, bool turned)
+{
+    enum { LEAST_USES = 10, LEAST_CHANNELS = 32 };
+    const int64_t channels = shape_last(x), group = gcd64(channels, cpu_panel(m));
+    const double uses = (double)taps * (double)shape_count(result) / (double)shape_count(x);
+
+    if (group < max64(SHORTEST_RUN, m->vector_floats) ||
+        shape_count(result) < CPU_TILE_ROWS * channels)
+        return 0;
+    return turned || (uses >= LEAST_USES && channels >= LEAST_CHANNELS) ? (int)group : 0;
+}
+
+static void propose_depthwise(Arena *a, const Machine *m, const Kernel *k, SolutionList *list)
+{
+    const Product *p = &k->product;
+
+    if (!p->im2col.depthwise)
+        return;
+
+    const int64_t taps = p->k / p->n, run = reads_pixels(k, DT_F32) ? p->n : 0;
+    const int64_t rows = min64(p->m, LOW_BLOCK_TILES * CPU_TILE_ROWS);
+    const Grid grid = {
+        .rows = p->m,
+        .block_rows = rows,
+        .unit_cycles = 2 * cpu_product_cycles(m, (double)p->k), /* each term is a load too */
+        .row_cycles = (double)(taps * ADDRESS_CYCLES),
+    };
+    Solution *s = solution_add(a, list, &cpu_depthwise_family);
+
+    solution_set(a, s, "taps", taps);
+    solution_set(a, s, "a_run", run);
+    cpu_reserve(s, rows * taps, CPU_POINTER_BYTES);
+    cpu_reserve(s, run ? 0 : rows * p->k, CPU_FLOAT_BYTES);
+    cpu_reserve(s, taps * round_up(groups_abreast(k, run) * p->n, cpu_panel(m)), CPU_FLOAT_BYTES);
+    divide_grid(a, m, p, s, grid,
+                (double)p->m * ((double)p->batch * grid.unit_cycles + grid.row_cycles));
 }
 
 /* The codes that cpu_gemv sums as integers; 0 if the groups do not start on words. */
@@ -317,7 +400,7 @@ static void propose_dot(Arena *a, const Machine *m, const Kernel *k, SolutionLis
 {
     const Product *p = &k->product;
 
-    if (cpu_reads_panels(k) || product_has_codes(p))
+    if (cpu_reads_panels(k) || product_has_codes(p) || p->im2col.depthwise)
         return;
 
     const DType type = expr_type(p->dtype);
@@ -343,6 +426,8 @@ static void propose_dot(Arena *a, const Machine *m, const Kernel *k, SolutionLis
 const Family cpu_gemm_family = {"cpu_gemm", "gemm.h", TARGET_CPU, KERNEL_PRODUCT, propose_gemm};
 const Family cpu_winograd_family = {"cpu_winograd", "winograd.h", TARGET_CPU, KERNEL_PRODUCT,
                                     propose_winograd};
+const Family cpu_depthwise_family = {"cpu_depthwise", "depthwise.h", TARGET_CPU, KERNEL_PRODUCT,
+                                     propose_depthwise};
 const Family cpu_gemv_family = {"cpu_gemv", "gemv.h", TARGET_CPU, KERNEL_PRODUCT, propose_gemv};
 const Family cpu_bytes_family = {"cpu_bytes", "bytes.h", TARGET_CPU, KERNEL_PRODUCT, propose_bytes};
 const Family cpu_dot_family = {"cpu_dot", "dot.h", TARGET_CPU, KERNEL_PRODUCT, propose_dot};
