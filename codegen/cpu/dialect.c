@@ -112,12 +112,50 @@ static void accumulate_by_team(Printer *p, const char *array, const Expr *fold, 
     print_release(p, mark);
 }
 
+/* The condition of a choice within `x` that all lanes share, as padding is; or NULL. */
+static const Expr *shared_condition(const Printer *p, const Expr *x)
+{
+    ExprList within = {0};
+
+    expr_collect(p->writer->arena, x, &(Table){0}, &within);
+    for (int i = 0; i < within.count; i++) {
+        const Expr *part = within.items[i];
+
+        if (part->kind == EX_MAP && part->fn == FN_SELECT && expr_by_lane(part) &&
+            !expr_by_lane(part->operands[0]))
+            return part->operands[0];
+    }
+    return NULL;
+}
+
+/* A broadcast can come straight from memory only if it is not masked, so padding is a branch. */
+static void step_by_team(Printer *p, const char *array, const Expr *fold, const Expr *team)
+{
+    const Expr *condition = shared_condition(p, fold->operands[0]);
+
+    if (!condition) {
+        accumulate_by_team(p, array, fold, team);
+        return;
+    }
+    print_hoist(p, fold->operands[0]);
+
+    const char *test = arena_format(p->writer->arena, "if (%s)", print_uniform(p, condition));
+    for (int holds = 1; holds >= 0; holds--) {
+        const int mark = print_mark(p);
+
+        emit_open(p->writer, "%s", holds ? test : "else");
+        print_assume_scalar(p, condition, holds ? "true" : "false");
+        accumulate_by_team(p, array, fold, team);
+        cpu_loop_end(p, mark);
+    }
+}
+
 static void step_fold(Printer *p, const char *array, const Expr *fold, bool unrolled)
 {
     const Expr *body = fold->operands[0], *team = team_of_lane(p, body);
 
     if (team) {
-        accumulate_by_team(p, array, fold, team);
+        step_by_team(p, array, fold, team);
         return;
     }
     if (unrolled) {
