@@ -3,8 +3,9 @@
 
 enum { PREFETCHED_CHUNKS = 1024 }; /* a smaller result is likely to be in the cache */
 
-/* How far ahead of `index` to prefetch. Low blocks of rows soon come back to the same column; else
- * it is what the same row will use in the next tile. */
+/* How far ahead of `index` to prefetch. While a low block of rows is made column by column, the
+ * next is asked for in the order of memory, which delivers it fastest. Else it is what the same row
+ * will use in the next tile. */
 static const char *prefetch_distance(const Emitter *e, const Body *body, int arg, const Expr *index)
 {
     const Product *product = &e->kernel->product;
@@ -12,8 +13,10 @@ static const char *prefetch_distance(const Emitter *e, const Body *body, int arg
     int64_t stride;
 
     if (e->solution->family == &cpu_gemm_family && solution_get(e->solution, "resident") &&
-        index_stride(index, VAR_ROW, &stride))
-        return cpu_number(e, solution_get(e->solution, "grid.block_rows") * stride * bytes);
+        index_stride(index, VAR_ROW, &stride) && stride == body->chunks * body->lanes)
+        return arena_format(e->arena, "%d * gemm_ahead(row, chunk, %" PRId64 ", %" PRId64 ")",
+                            body->lanes * bytes, solution_get(e->solution, "grid.block_rows"),
+                            body->chunks);
     return arena_format(e->arena, "TILE_PANELS * %" PRId64,
                         (int64_t)product->layout.panel / product->chunk_width * body->lanes *
                             bytes);

@@ -79,6 +79,15 @@ CPU_INLINE void gemm_weights(const Gemm *g, const GemmSpace *s, const Panel *pan
         t->ahead = panels->codes + next * format_step(g->weights.format);
 }
 
+/* For an epilogue's prefetch: the chunks from one in a block to the one in the next block whose
+ * turn it is, when the first is gone through by columns and the second by rows. */
+CPU_INLINE int64_t gemm_ahead(int64_t row, int64_t chunk, int64_t block_rows, int64_t chunks)
+{
+    const int64_t i = (uint32_t)row % (uint32_t)block_rows;
+
+    return (block_rows - i) * chunks - chunk + chunk * block_rows + i;
+}
+
 /* Sets the prefetches of a block's tiles. */
 CPU_INLINE void gemm_pace(const Gemm *g, const GemmSpace *s, int64_t rows, int64_t panels, Tile *t)
 {
