@@ -71,7 +71,8 @@ static void add(Arena *a, const Machine *m, const Kernel *k, int pixels, Solutio
     const double tile_us =
         (8 * (double)fragments * cycles + (double)(x.halo * y.halo)) / fit->cycles_per_us;
     const double busy = (double)ceil_div(tiles * slices, m->processors) * tile_us;
-    const double waiting = (double)ceil_div(tiles, teams) * fit->tile_us;
+    const double waiting = (double)ceil_div(tiles, teams) *
+                           (fit->tile_us + fit->round_us * (double)ceil_div(fragments, 2));
     s->cost_us = fit->launch_us + fmax(fmax(busy, waiting), kernel_bytes(a, k) / m->bytes_per_us) +
                  fit->lag * fmin(busy, waiting);
     spread_blocks(m, s);

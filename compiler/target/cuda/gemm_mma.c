@@ -69,7 +69,7 @@ static double preparing_us(const Machine *m, const Kernel *k, const MmaTile *t)
 }
 
 static double mma_cost(const Machine *m, const Kernel *k, const MmaTile *t, const Solution *s,
-                       int stages, double bytes)
+                       int stages, double bytes, int instructions)
 {
     const struct gemm_mma_costs *fit = &m->costs->gemm_mma;
     const Product *p = &k->product;
@@ -87,11 +87,17 @@ static double mma_cost(const Machine *m, const Kernel *k, const MmaTile *t, cons
         (double)t->m * t->n * ROW_BYTES * (floats ? tf32_passes(p) : 1) / peak;
     const double copies = (t->m + t->n * (p->layout.bits ? p->layout.bits / 16.0 : 1)) * ROW_BYTES /
                           fit->l2_bytes_per_us;
-    const double feeding = floats ? fmax(copies, preparing_us(m, k, t)) : copies;
+    /* Where taps end within a slab, each chunk finds its own pixel. */
+    const bool ragged = p->im2col.spatial && p->im2col.channels % (ROW_BYTES / 2);
+    const double feeding = floats ? fmax(copies, preparing_us(m, k, t))
+                                  : copies + (ragged ? t->m * fit->gathered_row_us : 0);
     const double slab_us = fmax(arithmetic, feeding) + fit->slab_lag * fmin(arithmetic, feeding) +
                            (p->layout.bits ? t->n * fit->decoded_row_us : 0);
     const double epilogue_us = t->m * t->n * t->warps_k * fit->sum_us;
-    const double busy = (double)blocks * (slabs * slab_us + epilogue_us);
+    /* The first block's share of these is in `wave_us`. */
+    const double turn_us = t->m * t->n * instructions * fit->instruction_us;
+    const double busy =
+        (double)blocks * (slabs * slab_us + epilogue_us) + (double)(blocks - 1) * turn_us;
     const double waiting = (double)ceil_div(blocks, resident) *
                            (fit->wave_us + (split > 1 ? fit->split_us : 0) +
                             slabs * fmax(fit->slab_us, fit->ring_us / (stages - 1)));
@@ -105,7 +111,7 @@ static double mma_cost(const Machine *m, const Kernel *k, const MmaTile *t, cons
 }
 
 static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list, const MmaTile *t,
-                int split, double bytes, int row_values)
+                int split, double bytes, const EpilogueNeeds *epilogue)
 {
     const Product *p = &k->product;
     const int64_t blocks = p->batch * ceil_div(p->m, t->m) * ceil_div(p->n, t->n) * split;
@@ -118,7 +124,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
         stages--;
 
     const int rows_at = shared_bytes(p, t, stages),
-              all = rows_at + t->m * row_values * (int)sizeof(float);
+              all = rows_at + t->m * epilogue->row_values * (int)sizeof(float);
     /* Whole warps sum strips. */
     if (epilogue_strip_sums(p) && (t->n % STRIP_WIDTH || t->m * t->n / 8 / split % 32))
         return;
@@ -142,7 +148,7 @@ static void add(Arena *a, const Machine *m, const Kernel *k, SolutionList *list,
     s->grid[0] = blocks;
     s->cluster[0] = split;
     s->shared_bytes = all;
-    s->cost_us = mma_cost(m, k, t, s, stages, bytes);
+    s->cost_us = mma_cost(m, k, t, s, stages, bytes, epilogue->instructions);
     spread_blocks(m, s);
 }
 
@@ -154,14 +160,14 @@ static void propose(Arena *a, const Machine *m, const Kernel *k, SolutionList *l
         return;
 
     const double bytes = kernel_bytes(a, k);
-    const int row_values = epilogue_row_values(a, p).count;
+    const EpilogueNeeds epilogue = epilogue_needs(a, k);
     for (const MmaTile *t = tiles; t < tiles + COUNT(tiles); t++) {
         if ((t->m > 16 && t->m >= 2 * p->m) || (t->n > 16 && t->n >= 2 * p->n))
             continue;
         if (p->dtype == DT_F32 && t->m * t->n > 128 * 64) /* too few registers */
             continue;
         for (int split = 1; split <= (machine_has(m, FEATURE_CLUSTERS) ? MAX_SPLIT : 1); split *= 2)
-            add(a, m, k, list, t, split, bytes, row_values);
+            add(a, m, k, list, t, split, bytes, &epilogue);
     }
 }
 

@@ -206,8 +206,10 @@ static double cost(const TmaProblem *p, const void *choice)
                             : fmax(multiplying + fit->finishing_lag * finishing, finishing);
     const double last = multiplying + finishing * (c->crew == DIVIDED ? 1 : fit->last_finishing);
     const double busy = ((turns - 1) * each + last) / fit->cycles_per_us;
-    const double streaming =
-        p->bytes / p->machine->bytes_per_us * (fit->streaming + fit->late_streaming * late);
+    const bool narrow = c->n == STRIP_WIDTH && p->product->n > c->n; /* half a line of each row */
+    const double streaming = p->bytes / p->machine->bytes_per_us *
+                             (fit->streaming + fit->late_streaming * late) *
+                             (narrow ? fit->narrow_stores : 1);
 
     /* The copy engine helps where stores would hold up the warps that have more to do. */
     const bool relieves =

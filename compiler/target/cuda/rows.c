@@ -24,6 +24,7 @@ static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionLis
     if (k->body.stages.count)
         return;
 
+    const struct rows_costs *fit = &m->costs->rows;
     const int64_t chunks = k->body.rows * k->body.chunks;
     const double bytes = kernel_bytes(a, k);
     const double excess_us = plain_excess_us(m, k, bytes);
@@ -39,6 +40,8 @@ static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionLis
             s->threads = threads;
             s->grid[0] = ceil_div(chunks, (int64_t)threads * items);
             s->cost_us = body_cost(m, bytes, s, items) + excess_us;
+            if (items > 1 && items * body_chunk_bytes(a, &k->body) > CACHED_BYTES)
+                s->cost_us *= fit->crowded_items;
         }
     }
 }
@@ -50,7 +53,8 @@ static int cached_rounds(Arena *a, const Body *b)
     return (int)max64(NARROW_BYTES / max64(body_chunk_bytes(a, b), 4), CACHED_ROUNDS);
 }
 
-/* Whether body.cuh keeps so many rounds in registers. Each has a copy of the row's own loads too. */
+/* Whether body.cuh keeps so many rounds in registers. Each has a copy of the row's own loads too.
+ */
 static bool stays_cached(Arena *a, const Body *b, int64_t rounds)
 {
     const ExprList all = body_expressions(a, b);

@@ -35,11 +35,10 @@ struct TileSums {
 
     float sums[2][4] = {};
 
-    // `a` is the lane's place in the first of the `left` rows that remain.
+    // `a` is the lane's place in the first of the `left` rows that remain. The last is repeated.
     INGOT_DEVICE void add(const Fragment &w, const Element *a, int pitch, int left, int lane)
     {
-        const uint4 x =
-            lane / 4 < left ? *reinterpret_cast<const uint4 *>(a + lane / 4 * pitch) : uint4{};
+        const uint4 x = *reinterpret_cast<const uint4 *>(a + min(lane / 4, left - 1) * pitch);
         const uint4 &p = w.halves[0], &q = w.halves[1];
 
         mma<Element>(sums[0], {p.x, p.y, p.z, p.w}, x.x, x.y);

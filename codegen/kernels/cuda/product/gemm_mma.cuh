@@ -63,9 +63,7 @@ class MmaProduct
         if constexpr (floats)
             FloatSlabs<K, true, K::threads>{k, tile, threadIdx.x}.copy(a_at(stage), first_slab + i);
         else
-            copy_slab<K, K::tile_m, K::threads>(
-                shared_address(shared) + a_at(stage), thread, first_slab + i,
-                [&](int r, Index chunk) { return k.a_address(tile.batch, tile.a_row(r), chunk); });
+            copy_slab<K, true>(k, tile, shared_address(shared) + a_at(stage), first_slab + i);
     }
 
     INGOT_DEVICE void copy_b(Index i, int stage) const
@@ -78,9 +76,7 @@ class MmaProduct
             FloatSlabs<K, false, K::threads>{k, tile, threadIdx.x}.copy(b_at(stage),
                                                                         first_slab + i);
         } else {
-            copy_slab<K, K::tile_n, K::threads>(
-                shared_address(shared) + b_at(stage), thread, first_slab + i,
-                [&](int r, Index chunk) { return k.b_address(tile.batch, tile.b_row(r), chunk); });
+            copy_slab<K, false>(k, tile, shared_address(shared) + b_at(stage), first_slab + i);
         }
     }
 

@@ -59,6 +59,17 @@ struct ProductTile {
         return (needed_rows(k, unsigned(k.m)) + height - 1) / height;
     }
 
+    // Whether a row of the tile is one of the operand's. Copies that bypass L1 must leave out the
+    // others: were they all to read the last row, the whole grid would queue for one line of L2.
+    template <bool is_a>
+    INGOT_DEVICE bool has_row(int i) const
+    {
+        if constexpr (is_a)
+            return K::m % K::tile_m == 0 || row + i < K::m;
+        else
+            return K::n % K::tile_n == 0 || column + i < K::n;
+    }
+
     // Rows of the operands, the last standing in for those past the end.
     INGOT_DEVICE Index a_row(int i) const
     {
@@ -67,5 +78,14 @@ struct ProductTile {
     INGOT_DEVICE Index b_row(int i) const
     {
         return K::n % K::tile_n ? min(column + i, Index(K::n - 1)) : column + i;
+    }
+
+    template <bool is_a>
+    INGOT_DEVICE auto address(const K &k, int i, Index chunk) const
+    {
+        if constexpr (is_a)
+            return k.a_address(batch, a_row(i), chunk);
+        else
+            return k.b_address(batch, b_row(i), chunk);
     }
 };

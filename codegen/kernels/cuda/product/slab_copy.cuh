@@ -2,6 +2,7 @@
 // depth: rows of 128 bytes, swizzled as ldmatrix and wgmma both want them.
 #pragma once
 
+#include "product_tile.cuh"
 #include "quantized.cuh"
 #include "scalar.h"
 #include "tma.cuh"
@@ -13,11 +14,13 @@ INGOT_DEVICE int slab_offset(unsigned row, unsigned chunk)
     return row * SLAB_ROW_BYTES + (chunk ^ row % 8) * 16;
 }
 
-// address(row, chunk) is the operand's; `threads` threads share the work.
-template <class K, int rows, int threads, class Address>
-INGOT_DEVICE void copy_slab(uint32_t to, int thread, typename K::Index slab, Address address)
+// A slab of the tile's rows of `a` or of `b`, by all the block's threads.
+template <class K, bool is_a>
+INGOT_DEVICE void copy_slab(const K &k, const ProductTile<K> &tile, uint32_t to,
+                            typename K::Index slab)
 {
-    constexpr int step = threads / 8;
+    constexpr int rows = is_a ? K::tile_m : K::tile_n, step = K::threads / 8;
+    const int thread = threadIdx.x;
     static_assert(step % 8 == 0);
     const typename K::Index chunk = slab * 8 + thread % 8;
     const bool inside = K::depth % SLAB_DEPTH == 0 || chunk < K::depth / 8;
@@ -27,8 +30,9 @@ INGOT_DEVICE void copy_slab(uint32_t to, int thread, typename K::Index slab, Add
     for (int row = 0; row < rows; row += step) {
         if (row + step > rows && row + thread / 8 >= rows)
             break;
-        const void *from = address(row + thread / 8, inside ? chunk : 0);
-        cp_async(to + row * SLAB_ROW_BYTES, from, inside && from);
+        const void *from = tile.template address<is_a>(k, row + thread / 8, inside ? chunk : 0);
+        cp_async(to + row * SLAB_ROW_BYTES, from,
+                 inside && from && tile.template has_row<is_a>(row + thread / 8));
     }
 }
 

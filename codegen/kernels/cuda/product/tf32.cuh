@@ -32,14 +32,6 @@ struct FloatSlabs {
         return K::depth % depth == 0 || column < K::depth;
     }
 
-    INGOT_DEVICE const float *address(int row, Index chunk) const
-    {
-        if constexpr (is_a)
-            return k.a_address(tile.batch, tile.a_row(row), chunk);
-        else
-            return k.b_address(tile.batch, tile.b_row(row), chunk);
-    }
-
     INGOT_DEVICE void start_copies(uint32_t to, Index first) const
     {
         constexpr int across = depth / width, step = threads / across;
@@ -50,8 +42,10 @@ struct FloatSlabs {
             const unsigned row = top + thread / across;
             if (top + step > rows && row >= rows)
                 break;
-            const float *from = address(row, inside ? first / lanes + Index(column / lanes) : 0);
-            cp_async<4 * width>(to + offset(row, column), from + column % lanes, inside && from);
+            const float *from = tile.template address<is_a>(
+                k, row, inside ? first / lanes + Index(column / lanes) : 0);
+            cp_async<4 * width>(to + offset(row, column), from + column % lanes,
+                                inside && from && tile.template has_row<is_a>(row));
         }
     }
 
