@@ -163,8 +163,22 @@ static int64_t block_count(const TmaProblem *p, const Choice *c)
     return min64(most / multiple * multiple, tile_count(p->product, c));
 }
 
-/* A slab takes the longest of the tensor cores, shared memory, the path from L2, decoding, and the
- * gathering of windows, which goes by the row however short it is. */
+/* The copy engine gathers windows by the row, however short it is. It then has no time to spare for
+ * the rows of `b` that the last tile lacks, which it fills slowly. */
+static double gathering_cycles(const TmaProblem *p, const Choice *c)
+{
+    const struct gemm_persistent_costs *fit = &p->machine->costs->gemm_persistent;
+    const double missing = (double)(round_up(p->product->n, c->n) - p->product->n);
+
+    if (tma_windows_are_narrow(p->product))
+        return fit->narrow_row_cycles * c->m;
+    if (!p->product->im2col.spatial || c->resident || !missing)
+        return 0;
+    return fit->window_row_cycles * c->m + c->n + fit->missing_row_cycles * missing;
+}
+
+/* A slab takes the longest of the tensor cores, shared memory, the path from L2, decoding, and
+ * gathering. */
 static double slab_cycles(const TmaProblem *p, const Choice *c)
 {
     const struct gemm_persistent_costs *fit = &p->machine->costs->gemm_persistent;
@@ -174,10 +188,10 @@ static double slab_cycles(const TmaProblem *p, const Choice *c)
     const double intake = (c->m + b_rows / sqrt(c->pair)) * TMA_ROW_BYTES / fit->l2_bytes_per_cycle;
     const double decoding =
         p->product->layout.bits ? fit->decoding_cycles + fit->decoded_row_cycles * c->n : 0;
-    const double gathering = tma_windows_are_narrow(p->product) ? fit->narrow_row_cycles * c->m : 0;
     const double latency = c->crew == SINGLE ? 0 : fit->ring_cycles / (c->stages - 1);
 
-    return fmax(fmax(fmax(products, shared), gathering), fmax(fmax(intake, decoding), latency)) +
+    return fmax(fmax(fmax(products, shared), gathering_cycles(p, c)),
+                fmax(fmax(intake, decoding), latency)) +
            fit->intake_lag * intake;
 }
 
