@@ -19,7 +19,6 @@ enum {
     MAX_STRIPS = 16, /* in a box of the copy engine */
     MAX_SPLIT = 8,
     MAX_STAGES = 12,
-    EARLY_BYTES = 9 << 20,
     UNIT_BYTES = 576, /* of 8 x 16 sums */
     PROCESSOR_REGISTERS = 65536,
     SPAN_REGISTERS = 32, /* for activations */
@@ -191,18 +190,6 @@ static double cost(const TmaProblem *problem, const Choice *c)
            waves * (fit->wave_us + ending) + (c->resident > together ? 0 : fit->crowding_us);
 }
 
-/* The first activations queue behind the weights that were requested before them. */
-static int64_t early_stages(const TmaProblem *problem, const Choice *c)
-{
-    const Product *p = problem->product;
-    const int64_t blocks =
-        min64(block_count(p, c), (int64_t)problem->machine->processors * c->resident);
-
-    if (!product_weights_are_early(problem->kernel))
-        return 0;
-    return min64(max64(EARLY_BYTES / (blocks * weight_bytes(p, c)), 1), c->stages);
-}
-
 static void add(Arena *a, const TmaProblem *problem, const Choice *c, SolutionList *list)
 {
     const Product *p = problem->product;
@@ -224,7 +211,7 @@ static void add(Arena *a, const TmaProblem *problem, const Choice *c, SolutionLi
     solution_set(a, s, "stages", c->stages);
     solution_set(a, s, "run", run_depth(p));
     solution_set(a, s, "span", span_depth(p, c));
-    solution_set(a, s, "early", early_stages(problem, c));
+    solution_set(a, s, "early", product_weights_are_early(problem->kernel));
     solution_set(a, s, "registers", registers(c));
     solution_set(a, s, "shared_bytes", s->shared_bytes);
     tma_add_maps(a, s, problem->kernel, c->m, tile_n(c));

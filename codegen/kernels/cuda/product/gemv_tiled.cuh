@@ -9,7 +9,7 @@
 //   run       so many columns share a scale
 //   span      so many of a run are summed before it is applied
 //   split     this many blocks divide k, and each finishes a share of the tile
-//   early     the weights of so many stages are requested before grid_wait()
+//   early     the weights fill the ring before grid_wait()
 #pragma once
 
 #include "block.cuh"
@@ -119,25 +119,22 @@ class Block
         if constexpr (!K::early)
             grid_wait();
 
-        const int filled = min(steps, int(K::stages)), early = min(steps, int(K::early));
+        const int filled = min(steps, int(K::stages));
         Source from = {k.b_map(tile.batch), k.b_layer(tile.batch)};
 
         from.factors[0] = k.b_scales(tile.batch, tile.column);
         if constexpr (K::has_zeros)
             from.factors[1] = k.b_zeros(tile.batch, tile.column);
 #pragma unroll 1
-        for (int step = 0; step < early; step++)
+        for (int step = 0; step < filled; step++)
             request_weights(from, step, step);
-        if constexpr (K::early > 0)
+        if constexpr (K::early)
             grid_wait();
 
         const auto box = a_box(k, tile.batch, tile.row);
 #pragma unroll 1
-        for (int step = 0; step < filled; step++) {
-            if (step >= early)
-                request_weights(from, step, step);
+        for (int step = 0; step < filled; step++)
             request_activations(box, step, step);
-        }
 #pragma unroll 1
         for (unsigned step = K::stages; step < steps; step++) {
             mbarrier_wait(empty(step % K::stages), (step / K::stages - 1) % 2);
