@@ -5,13 +5,21 @@
  * maps after it keep them. */
 #include "passes/common.h"
 
-enum { CHUNK = 8 };
+#include <math.h>
+
+enum { CHUNK = 8, LARGEST_F16 = 65504 };
+
+/* A value with more columns. */
+typedef struct {
+    Node *node;     /* NULL if there is none */
+    Scalar padding; /* what they hold, if the product's operands are finite */
+} Wide;
 
 typedef struct {
     const PassOptions *options;
     NodeList *users;
     bool *may_widen; /* by id: it leads only to products' rows, by way of maps */
-    Node **wide;     /* by id: with more columns, or NULL */
+    Wide *wide;      /* by id */
 } Widening;
 
 /* The last axis that is longer than 1, since images of one pixel keep their channels first. */
@@ -72,45 +80,65 @@ static Node *pad_axis(Graph *g, Node *x, int axis)
     return build_pad(g, x, axis, 0, -x->shape.dims[axis] & (CHUNK - 1), (Scalar){0});
 }
 
+static bool repeats_a_column(const Node *x)
+{
+    return x->op == OP_BROADCAST && x->inputs[0]->shape.dims[column_axis(x)] == 1;
+}
+
 /* What is repeated stays so. */
-static Node *padded(Graph *g, Node *x)
+static Wide padded(Graph *g, Node *x)
 {
     if (x->op == OP_FILL)
-        return build_fill(g, x->dtype, rounded(x), x->attrs.value);
+        return (Wide){build_fill(g, x->dtype, rounded(x), x->attrs.value), x->attrs.value};
     if (x->op != OP_BROADCAST)
-        return pad_axis(g, x, column_axis(x));
+        return (Wide){.node = pad_axis(g, x, column_axis(x))};
 
-    Node *source = x->inputs[0];
-    return build_broadcast(g, source->shape.dims[column_axis(x)] > 1 ? padded(g, source) : source,
-                           rounded(x));
+    Node *source = repeats_a_column(x) ? x->inputs[0] : padded(g, x->inputs[0]).node;
+    return (Wide){.node = build_broadcast(g, source, rounded(x))};
 }
 
-/* NULL unless an operand is wide. */
-static Node *on_wide_operands(Graph *g, const Widening *w, const Node *old, const Node *n)
+/* With zeros in the columns from `count`. */
+static Wide cleared(Graph *g, Node *x, int64_t count)
+{
+    Shape row = {x->shape.rank - column_axis(x), {columns(x)}};
+
+    for (int i = 1; i < row.rank; i++)
+        row.dims[i] = 1;
+
+    Node *column = build_iota(g, DT_I32, row, 0);
+    Node *real = build_binary(g, FN_LT, column, build_number(g, DT_I32, (double)count));
+    return (Wide){.node = build_select(g, real, x, build_number(g, x->dtype, 0))};
+}
+
+/* None unless an operand is wide. Padding that may not fit f16 is cleared at once: if it were
+ * stored, it would be reported as the model's overflow. */
+static Wide on_wide_operands(Graph *g, const Widening *w, const Node *old, const Node *n)
 {
     Node *inputs[MAX_ARITY] = {0}, like = *n;
-    bool any = false;
+    Scalar paddings[MAX_ARITY] = {0};
+    bool any = false, known = true;
 
     for (int i = 0; i < old->input_count; i++)
-        any |= w->wide[old->inputs[i]->id] != NULL;
+        any |= w->wide[old->inputs[i]->id].node != NULL;
     if (!any)
-        return NULL;
+        return (Wide){0};
     for (int i = 0; i < old->input_count; i++) {
-        Node *wide = w->wide[old->inputs[i]->id];
+        Wide x = w->wide[old->inputs[i]->id];
 
-        inputs[i] = wide ? wide : padded(g, n->inputs[i]);
+        if (!x.node)
+            x = padded(g, n->inputs[i]);
+        inputs[i] = x.node;
+        paddings[i] = x.padding;
+        known &= !repeats_a_column(x.node);
     }
     like.shape = rounded(n);
-    return build_like(g, &like, inputs);
-}
 
-/* The maps may have made anything of the new columns, and zero times infinity is NaN. */
-static Node *cleared(Graph *g, Node *x, int64_t count)
-{
-    Node *column = build_iota(g, DT_I32, SHAPE(shape_last(x->shape)), 0);
-    Node *real = build_binary(g, FN_LT, column, build_number(g, DT_I32, (double)count));
-
-    return build_select(g, real, x, build_number(g, x->dtype, 0));
+    Wide wide = {build_like(g, &like, inputs), paddings[0]};
+    if (n->op == OP_MAP)
+        wide.padding = fn_apply(n->attrs.fn, inputs[n->input_count - 1]->dtype, n->dtype, paddings);
+    return known && fabs(scalar_number(n->dtype, wide.padding)) <= LARGEST_F16
+               ? wide
+               : cleared(g, wide.node, columns(old));
 }
 
 static bool feeds_a_product(const Widening *w, const Node *n)
@@ -124,20 +152,24 @@ static bool feeds_a_product(const Widening *w, const Node *n)
 static Node *widen(Graph *g, void *context, const Node *old, Node *n)
 {
     const Widening *w = context;
-    Node *wide = NULL;
+    Wide wide = {0};
 
     if (has_dense_weights(g, w->options, old)) {
-        Node *a = w->wide[old->inputs[0]->id];
+        Node *a = w->wide[old->inputs[0]->id].node;
 
         if (a)
-            n = build_like(g, n, (Node *[]){a, padded(g, n->inputs[1])});
+            n = build_like(g, n, (Node *[]){a, padded(g, n->inputs[1]).node});
         if (w->may_widen[old->id] && shape_last(n->shape) > 1)
-            wide = with_matrices(g, n, n->inputs[0], pad_axis(g, matrices_of(g, n).stack, 1));
+            wide.node = with_matrices(g, n, n->inputs[0], pad_axis(g, matrices_of(g, n).stack, 1));
     } else if (w->may_widen[old->id] && keeps_columns(old)) {
         wide = on_wide_operands(g, w, old, n);
     }
-    w->wide[old->id] =
-        wide && feeds_a_product(w, old) ? cleared(g, wide, shape_last(old->shape)) : wide;
+    /* An infinite operand leaves NaN in the padding, which weights of zero would not remove. */
+    if (wide.node && feeds_a_product(w, old))
+        wide = cleared(g, wide.node, columns(old));
+    if (wide.node && !wide.node->name)
+        wide.node->name = old->name;
+    w->wide[old->id] = wide;
     return n;
 }
 
@@ -148,7 +180,7 @@ void widen_channels(Graph *g, const PassOptions *options)
 
     Arena *scratch = arena_create();
     Widening w = {options, graph_users(scratch, g), arena_array(scratch, bool, g->node_total),
-                  arena_array(scratch, Node *, g->node_total)};
+                  arena_array(scratch, Wide, g->node_total)};
 
     for (int i = g->nodes.count - 1; i >= 0; i--)
         w.may_widen[g->nodes.items[i]->id] = leads_to_products(g, &w, g->nodes.items[i]);

@@ -309,3 +309,25 @@ def test_odd_channels_between_products_need_no_copy(device):
         for flags in ([], ["--old-layout"])
     )
     assert now == before - 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["12", "x[:, :1]"], ids=["constant", "computed"])
+def test_added_channels_do_not_overflow(device, level):
+    """In them the gain would be exp(12), which f16 cannot hold and tanh would hide."""
+    source = f"""entry f(x: f32[40, 64]) -> (y) {{
+        gain = exp({level} - x @ param(weights.a, [64, 21]))
+        h = tanh(gain * (tanh(gain) @ param(weights.b, [21, 21])))
+        return tanh(gain * (h @ param(weights.b, [21, 21]))) @ param(weights.c, [21, 16])
+    }}"""
+    rng = np.random.default_rng(0)
+    x, a, b, c = (
+        (rng.standard_normal(shape) / 16).astype(np.float16).astype(np.float32)
+        for shape in [(40, 64), (64, 21), (21, 21), (21, 16)]
+    )
+    x[:, 0], a[0] = 12, 1
+    gain = np.exp(12 - x @ a)
+    expected = np.tanh(gain * (np.tanh(gain * (np.tanh(gain) @ b)) @ b)) @ c
+    weights = {"a": a, "b": b, "c": c}
+    y = device.run(source, {"x": x}, "--dtype", "f16", "--no-fusion", weights=weights)["y"]
+    assert relative_error(y, expected) < 1e-2
