@@ -6,8 +6,7 @@
 #include "codegen/print.h"
 
 typedef struct Dialect {
-    /* The function that computes this map from its two or three operands; NULL for the usual form.
-     */
+    /* The function of two or three operands that computes this map; NULL for the usual form. */
     const char *(*function)(const Expr *x);
 
     /* May compute `x`, or its operands, into arrays ahead of the loop that would compute it. */

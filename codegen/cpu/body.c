@@ -222,8 +222,7 @@ void cpu_emit_prefetch(Emitter *e, Printer *p, int arg, const Expr *index, const
     cpu_loop_end(p, mark);
 }
 
-/* Among many streams of loads, the hardware loses that of the stores, and each waits for its line.
- */
+/* Among many streams of loads, the hardware loses that of the stores, which then wait. */
 static void emit_store_prefetches(Emitter *e, Printer *p, const Body *body)
 {
     for (int i = 0; i < body->stores.count && solution_get(e->solution, "ahead"); i++) {

@@ -16,8 +16,7 @@ void cpu_declare_stretches(Emitter *e, StretchList all)
                   all.items[i].place->high + 1, row_width(e));
 }
 
-/* The term of the load's index that is row / divisor, or that modulo some count, and has no factor.
- */
+/* The index's term with no factor that is row / divisor, or that modulo some count. */
 static const Expr *adjacent_quotient(const Expr *index, int64_t *count)
 {
     for (int i = 0; index->kind == EX_SUM && i < index->operand_count; i++) {

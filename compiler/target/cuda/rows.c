@@ -53,8 +53,7 @@ static int cached_rounds(Arena *a, const Body *b)
     return (int)max64(NARROW_BYTES / max64(body_chunk_bytes(a, b), 4), CACHED_ROUNDS);
 }
 
-/* Whether body.cuh keeps so many rounds in registers. Each has a copy of the row's own loads too.
- */
+/* Whether body.cuh keeps so many rounds in registers, each with a copy of the row's own loads. */
 static bool stays_cached(Arena *a, const Body *b, int64_t rounds)
 {
     const ExprList all = body_expressions(a, b);
