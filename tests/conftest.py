@@ -68,8 +68,9 @@ def idle_driver(tmp_path_factory: pytest.TempPathFactory) -> dict[str, str]:
 
 @pytest.fixture
 def emulated(tmp_path: Path, emulator_environment: dict[str, str]) -> Compiler:
+    """Its C only launches kernels, and is not worth optimising."""
     flags = ("--target", "cuda", "--arch", "sm_90a")
-    return Compiler(tmp_path, "emulated", flags, dict(emulator_environment))
+    return Compiler(tmp_path, "emulated", flags, emulator_environment | QUICK)
 
 
 def compiler_for(request: pytest.FixtureRequest) -> Compiler:

@@ -55,7 +55,10 @@ def costs_of_layers(compiler, name, layers):
 
 
 @pytest.mark.parametrize("layers", [3, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", LAYERED)
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("bert", "moe") else pytest.param(n, marks=pytest.mark.slow) for n in LAYERED],
+)
 @counted
 def test_ten_times_the_layers(compiler, name, layers):
     small, large = costs_of_layers(compiler, name, layers)
