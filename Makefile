@@ -173,8 +173,8 @@ lint: $(NEEDS_PYTHON)
 	@MYPYPATH=tests:runtime/python $(PYTHON) -m mypy $(TYPED)
 	+@$(SUBMAKE) -s -k $(TIDIED)
 
-# The analyzer gets a twentieth of its usual budget for a function, to keep a CI run short.
-TIDY_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=11250
+# The analyzer gets a tenth of its usual budget for a function, to keep a CI run short.
+TIDY_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=22500
 
 $(OUT)/tidy/%: %.c .clang-tidy $(filter %.h,$(C_FILES)) | $(GENERATED)
 	@mkdir -p $(@D)
