@@ -210,15 +210,14 @@ void cuda_emit_loop(Writer *w, const Kernel *k, const Solution *s)
     const Recurrence *r = &k->recurrence;
     const int64_t group = solution_get(s, "group"), parts = solution_get(s, "parts");
     const bool approximate = dtype_is_half(r->dtype) && cuda_is_smooth(w->arena, k, &(Body){0});
-    LoopEmitter e = {w,
-                     print_with_locals(w->arena, k),
-                     r,
-                     s,
-                     group,
-                     parts,
-                     recurrence_layout(w->arena, r, group, parts),
-                     approximate,
-                     0};
+    LoopEmitter e = {.writer = w,
+                     .kernel = print_with_locals(w->arena, k),
+                     .recurrence = r,
+                     .solution = s,
+                     .group = group,
+                     .parts = parts,
+                     .layout = recurrence_layout(w->arena, r, group, parts),
+                     .approximate = approximate};
 
     if (r->dtype)
         emit_types(w, r->dtype);

@@ -26,6 +26,7 @@ static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionLis
 
     const struct rows_costs *fit = &m->costs->rows;
     const int64_t chunks = k->body.rows * k->body.chunks;
+    const int64_t chunk_bytes = body_chunk_bytes(a, &k->body);
     const double bytes = kernel_bytes(a, k);
     const double excess_us = plain_excess_us(m, k, bytes);
 
@@ -40,7 +41,7 @@ static void propose_map(Arena *a, const Machine *m, const Kernel *k, SolutionLis
             s->threads = threads;
             s->grid[0] = ceil_div(chunks, (int64_t)threads * items);
             s->cost_us = body_cost(m, bytes, s, items) + excess_us;
-            if (items > 1 && items * body_chunk_bytes(a, &k->body) > CACHED_BYTES)
+            if (items > 1 && items * chunk_bytes > CACHED_BYTES)
                 s->cost_us *= fit->crowded_items;
         }
     }
